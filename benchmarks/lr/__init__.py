@@ -1,0 +1,1 @@
+"""A benchmark of learning-rate finders. See docs/lr-benchmark.md."""
