@@ -128,14 +128,18 @@ def characters() -> Split:
 
 
 @cache
-def word_order() -> Split:
-    """Eight word pieces of the Python language reference. The target: are they reversed?"""
+def masked_words() -> Split:
+    """Seven word pieces of the Python language reference, with a common one masked mid-way."""
     from huggingface_hub import hf_hub_download
     from tokenizers import BertWordPieceTokenizer
 
     tokenizer = BertWordPieceTokenizer(hf_hub_download(BERT, "vocab.txt"))
     words = " ".join(re.findall("[a-z]+", _manual()))
-    x = torch.tensor(tokenizer.encode(words, add_special_tokens=False).ids).unfold(0, 8, 8)
-    y = torch.randint(2, (len(x),), generator=_random(5))
-    x = torch.where(y[:, None] == 1, x.flip(1), x)
-    return _split(functional.pad(x, (1, 0), value=tokenizer.token_to_id("[CLS]")), y, held_out=800)
+    pieces = torch.tensor(tokenizer.encode(words, add_special_tokens=False).ids)
+    common = pieces.bincount().argsort(descending=True, stable=True)[:32]
+    windows = pieces.unfold(0, 7, 4)
+    rows, y = (windows[:, 3, None] == common).nonzero(as_tuple=True)
+    x = windows[rows]
+    x[:, 3] = tokenizer.token_to_id("[MASK]")
+    x = functional.pad(x, (1, 0), value=tokenizer.token_to_id("[CLS]"))
+    return _split(functional.pad(x, (0, 1), value=tokenizer.token_to_id("[SEP]")), y, held_out=800)

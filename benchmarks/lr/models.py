@@ -79,22 +79,22 @@ class Transformer(nn.Module):
 def _bert() -> nn.Module:
     from transformers import BertModel
 
-    bert = BertModel.from_pretrained(BERT)
+    bert = BertModel.from_pretrained(BERT, add_pooling_layer=False)
     bert.embeddings.requires_grad_(False)
     return bert
 
 
 class Bert(nn.Module):
-    """Pretrained BERT-Tiny with frozen embeddings and a new two-class head."""
+    """Pretrained BERT-Tiny with frozen embeddings and a new head on the masked word."""
 
     def __init__(self) -> None:
         super().__init__()
         with torch.random.fork_rng():  # Only the first call loads, and that draws numbers.
             self.bert = copy.deepcopy(_bert()).train()
-        self.head = nn.Linear(128, 2)
+        self.head = nn.Linear(128, 32)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.bert(x).pooler_output)
+        return self.head(self.bert(x).last_hidden_state[:, 4])
 
 
 @cache

@@ -102,7 +102,7 @@ TUNING = (
          data.characters, ADAMW, LONG, 8),
     Task("transformer-most-common", partial(Transformer, 8, 8, every=False, pre_norm=False),
          data.most_common, SGD, SHORT, 16),
-    Task("pretrained-bert-word-order", Bert, data.word_order, ADAMW, SHORT, 12),
+    Task("pretrained-bert-masked-words", Bert, data.masked_words, ADAMW, SHORT, 12),
 )
 
 # Fixed before the method was designed, and never used to tune it.
