@@ -121,7 +121,7 @@ def _manual() -> str:
 @cache
 def characters() -> Split:
     """Sixteen characters of the Python language reference. The targets are their successors."""
-    alphabet = " abcdefghijklmnopqrstuvwxyz.,\"("
+    alphabet = ' abcdefghijklmnopqrstuvwxyz.,"('
     codes = torch.tensor([alphabet.find(character) + 1 for character in _manual()])
     windows = codes.unfold(0, 17, 17)
     return _split(windows[:, :-1], windows[:, 1:], held_out=500)

@@ -1,43 +1,123 @@
-"""The default way to choose a rate: a quick sweep, then a race of miniature training runs."""
+"""The default way to choose a rate: probe for its scale, then race miniature training runs.
+
+Rates are handled as their log10, called a power. The choice rests on differences between losses,
+measured against their own noise, so a loss may have any sign, scale or offset.
+"""
 
 import math
-from collections.abc import Generator
 
 import numpy as np
 
-from .trials import INITIAL, Curve, Method, Setting, Update, Verdict
+from . import search_probe
+from .search_probe import Probe, probe
+from .search_race import STRIDE, Losses, Race, race
+from .trials import Curve, Method, Setting, Verdict
+
+MINIMUM_BUDGET = 60
+
+_PROBE_BATCHES = 3
+# Decades from the probe's halfway point up to the best peak, on average over the tuning tasks.
+_ADAPTIVE_OFFSET, _PLAIN_OFFSET = 0.65, 0.25
+# Runs whose scores differ by this share of the noise between batches are about equally good.
+_TIE = 0.3
+# A run this many ties behind has no weight left, however far it diverged.
+_HOPELESS = 8.0
+# Progress counts once it exceeds this many standard errors, and this share of the loss.
+_STANDARD_ERRORS, _ROUNDING = 2.0, 1e-5
+# The race's choice suits a real run of about this many times a miniature's length.
+_HORIZON = 8
+_HORIZON_EXPONENT = 0.2
+_USUAL_RUN = 600  # Assumed where no length is planned.
 
 
 def search(setting: Setting) -> Method:
-    """Choose the peak rate of a warm-up-then-cosine schedule."""
-    rates = np.geomspace(1e-7, 100, setting.budget // 5)
-    losses: list[float] = []
-    for step, rate in enumerate(rates):
-        loss = yield Update(float(rate), step, restore=None if step else INITIAL)
-        if not math.isfinite(loss):
+    """Choose the peak rate of a warm-up-then-cosine schedule, or say why there is none."""
+    if setting.budget < MINIMUM_BUDGET:
+        return Verdict(None, f"The search needs a budget of at least {MINIMUM_BUDGET} steps.")
+
+    spent, allowance = 0, max(setting.budget // 4, MINIMUM_BUDGET // 2)
+    for batch in range(_PROBE_BATCHES):  # One batch can be unlucky.
+        probed = yield from probe(batch, setting.adaptive, allowance - spent)
+        spent += probed.cost
+        if probed.gain > 0 or allowance - spent < search_probe.MINIMUM_COST:
             break
-        losses.append(loss)
-        start = losses[:8]
-        if step > 8 and loss > np.mean(start) + 10 * np.std(start):
-            break
-    if len(losses) < 8:
-        return Verdict(None, "The loss is not finite even at the lowest rates.")
-    if min(losses) == max(losses):
-        return Verdict(None, "The loss does not change with the rate.")
-    curves = [Curve("sweep", tuple(rates[: len(losses)].tolist()), tuple(losses))]
-    peaks = [float(rates[len(losses) - 1]) / 3**power for power in range(5, 0, -1)]
-    scores = []
-    for peak in peaks:
-        scores.append((yield from _miniature(peak, (setting.budget - len(losses) - 1) // 5)))
-    curves.append(Curve("miniature runs", tuple(peaks), tuple(scores)))
-    best = peaks[int(np.argmin(scores))] / 1.5
-    return Verdict(best, "Short runs did best near this rate.", (best / 2, best * 2), tuple(curves))
+    if probed.gain == 0:
+        return Verdict(None, _why_no_gain(probed), curves=probed.curves())
+
+    guess = probed.halfway() + (_ADAPTIVE_OFFSET if setting.adaptive else _PLAIN_OFFSET)
+    raced = yield from race(guess, setting.budget - spent, setting.run_length)
+    return _verdict(raced, setting.run_length, raced.curves() + probed.curves())
 
 
-def _miniature(peak: float, steps: int) -> Generator[Update, float, float]:
-    losses = []
-    for step in range(steps):
-        rate = peak * math.sin(math.pi * (step + 1) / (steps + 1))
-        losses.append((yield Update(rate, step, restore=None if step else INITIAL)))
-    score = float(np.mean(losses[-steps // 4 :]))
-    return score if math.isfinite(score) else math.inf
+def _why_no_gain(probed: Probe) -> str:
+    if not math.isfinite(probed.before):
+        return "The loss is not finite even before training."
+    if not any(map(math.isfinite, probed.after.values())):
+        return "Training diverges at once, even at the lowest rate tried."
+    if all(loss == probed.before for loss in probed.after.values()):
+        return "The loss is flat: it does not change with the rate."
+    return "No rate lowers the loss, so the model may have converged already."
+
+
+def _verdict(raced: Race, planned: int | None, curves: tuple[Curve, ...]) -> Verdict:
+    if raced.scores[raced.winner] == math.inf:
+        return Verdict(None, "Training diverged in every trial run.", curves=curves)
+    if not _learned(raced):
+        reason = (
+            f"No rate clearly lowered the loss in {raced.length} steps: "
+            "the model has converged, or needs a longer search to show progress."
+        )
+        return Verdict(None, reason, curves=curves)
+
+    low, middle, high = _estimate(raced)
+    reason = f"Trial runs of {raced.length} steps ended lowest near this rate"
+    if raced.winner == min(raced.tails):
+        low -= STRIDE
+        reason += ", but lower rates were not tried"
+    elif raced.winner == max(raced.tails):
+        high += STRIDE
+        reason += ", but higher rates were not tried"
+
+    # Longer runs want lower rates. The bounds keep a far extrapolation modest.
+    horizon = _HORIZON * raced.length / (planned or max(_USUAL_RUN, raced.length))
+    factor = min(max(math.pow(horizon, _HORIZON_EXPONENT), 0.3), 1.2)
+    plausible = (factor * 10**low, factor * 10**high)
+    return Verdict(factor * 10**middle, f"{reason}.", plausible, curves)
+
+
+def _learned(raced: Race) -> bool:
+    """Whether the winner ended lower than it began, by more than chance."""
+    best = raced.tails[raced.winner]
+    gains = raced.untrained - best
+    if gains.mean() <= _ROUNDING * np.abs(raced.untrained).mean():
+        return False
+    # The gentlest run also shares the winner's dropout masks, so it is the finer yardstick.
+    gentlest = raced.tails[min(raced.tails)]
+    return _significant(gains) or _significant(gentlest - best)
+
+
+def _significant(gains: Losses) -> bool:
+    if gains.size < 2 or not np.isfinite(gains).all() or not gains.any():
+        return False
+    gains = gains / np.abs(gains).max()  # Squares of a diverged run's losses could overflow.
+    return bool(gains.mean() > _STANDARD_ERRORS * gains.std(ddof=1) / math.sqrt(gains.size))
+
+
+def _estimate(raced: Race) -> tuple[float, float, float]:
+    """A low, a best and a high power, from a mean that weighs each power by its score.
+
+    Unlike a fitted parabola, this is not thrown by the cliff where training diverges.
+    """
+    powers, scores = list(raced.scores), np.array(list(raced.scores.values()))
+    # Differences between neighbouring steps leave out the trend.
+    noise = float(np.diff(raced.tails[raced.winner]).std()) / math.sqrt(2)
+    tie = max(_TIE * noise, _ROUNDING * (raced.untrained.mean() - scores.min()))
+    behind = np.minimum(scores - scores.min(), _HOPELESS * tie) / tie
+
+    grid = np.linspace(powers[0], powers[-1], 201)
+    weights = np.exp(-np.interp(grid, powers, behind))
+    middle = float(np.average(grid, weights=weights))
+    deviation = math.sqrt(np.average((grid - middle) ** 2, weights=weights))
+    # Even a clear winner is only a guide to a real run, and the shorter the race the less so.
+    spread = math.hypot(deviation, 2 / math.sqrt(raced.length))
+    return middle - spread, middle, middle + spread
