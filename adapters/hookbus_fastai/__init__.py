@@ -1,0 +1,5 @@
+"""The hookbus adapter for fastai."""
+
+from hookbus_fastai.adapter import FastaiAdapter
+
+__all__ = ["FastaiAdapter"]

@@ -1,0 +1,234 @@
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
+
+from hookbus import Adapter, optimizers
+from hookbus.closures import reachable, trainable_state
+from hookbus.errors import expect
+from hookbus.loop import Checkpoints, MakeFeed, Values
+from hookbus.models import checked_model
+from hookbus.patching import patch
+from hookbus.snapshot import Snapshot
+from hookbus_ignite import private, schedules
+from hookbus_ignite.evaluator import Evaluator
+from hookbus_ignite.handlers import is_searching, listening
+
+
+class IgniteAdapter(Adapter):
+    """An engine has no link to its model, optimizers or evaluators, so they are given.
+
+    Args:
+        evaluators: Engines by name: "val", "test" or "train", or "val/NAME" for one of several.
+        output_transform: Picks the loss, or a dict with it, out of the step's output.
+    """
+
+    framework = "ignite"
+
+    def __init__(
+        self,
+        trainer: Any,
+        *,
+        model: Any = None,
+        optimizer: Any = None,
+        evaluators: Mapping[str, Any] | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(trainer)
+        self._model, self._optimizers = (
+            checked_model(model),
+            optimizers.checked_optimizers(optimizer),
+        )
+        self._evaluators = {} if evaluators is None else evaluators
+        valid = isinstance(self._evaluators, Mapping) and all(
+            isinstance(name, str) and isinstance(engine, Engine) and engine is not trainer
+            for name, engine in self._evaluators.items()
+        )
+        expect("evaluators", evaluators, valid, 'a dict such as {"val": evaluator}')
+        distinct = len(set(self._evaluators.values())) == len(self._evaluators)
+        expect("evaluators", evaluators, distinct, "a different engine for each name")
+        valid = output_transform is None or callable(output_transform)
+        expect("output_transform", output_transform, valid, "a function")
+        self._transform = output_transform
+        self._seen: dict[str, Any] = {}
+
+    @classmethod
+    def accepts(cls, trainer: object) -> bool:
+        return isinstance(trainer, Engine)
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return self._optimizers
+
+    def attach(self, cleanup: ExitStack) -> None:
+        # An EXCEPTION_RAISED handler would swallow the user's errors, so `run` is wrapped.
+        patch(cleanup, self.trainer, "run", self._train)
+        for name, engine in self._evaluators.items():
+            patch(cleanup, engine, "run", Evaluator(self, engine, name).run)
+
+    def _train(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_searching(self.trainer):
+            return run(*args, **kwargs)
+        handlers = {
+            Events.EPOCH_STARTED: self._epoch_started,
+            Events.ITERATION_STARTED: self._iteration_started,
+            Events.ITERATION_COMPLETED: self.end_iteration,
+            Events.EPOCH_COMPLETED: self._epoch_completed,
+        }
+        self._seen = dict(self.trainer.state.metrics)
+        with self.events.ending_fit(), listening(self.trainer, handlers):
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self.end_iteration()
+
+    def _epoch_started(self, batches_in: int = 0) -> None:
+        state = self.trainer.state
+        if not self.events.in_fit:
+            done = state.iteration - batches_in
+            self.events.fit_start(done, done // self.accumulation())
+        self.events.epoch_start(state.epoch - 1)
+
+    def _iteration_started(self) -> None:
+        if not self.events.in_epoch:  # Going on after `interrupt` fires no start events.
+            self._epoch_started(batches_in=1)
+        self.events.batch_start(self.trainer.state.batch)
+
+    def end_iteration(self) -> None:
+        if self.evaluating or not self.events.in_batch:
+            return
+        output = self.trainer.state.output
+        if output is not None:
+            try:
+                self._record(output if self._transform is None else self._transform(output))
+            except Exception as error:
+                self.bus.session.fault("output_transform", error)
+        if self.trainer.state.metrics:
+            # A running average named like an output is a second metric.
+            taken = {"loss", *(output if isinstance(output, Mapping) else ())}
+            fresh = self._fresh_metrics().items()
+            self.events.record(metrics={f"{k}_running" if k in taken else k: v for k, v in fresh})
+        self.events.batch_end(output)
+        if self.stopping:
+            self.trainer.terminate()
+
+    def _record(self, output: Any) -> None:
+        if type(output) is float:
+            self.events.record(output)
+        elif isinstance(output, Mapping):
+            self.events.record(metrics=output)
+        elif isinstance(output, tuple | list):
+            numbers = [x for x in output if isinstance(x, float) or getattr(x, "ndim", 1) == 0]
+            self.events.record(numbers[0] if len(numbers) == 1 else None)
+        else:
+            self.events.record(output)
+
+    def _epoch_completed(self) -> None:
+        self.events.report(self._fresh_metrics())
+        self.events.epoch_end()
+
+    def _fresh_metrics(self) -> dict[str, Any]:
+        seen, self._seen = self._seen, dict(self.trainer.state.metrics)
+        return {name: value for name, value in self._seen.items() if value is not seen.get(name)}
+
+    def position(self) -> int:
+        return int(self.trainer.state.iteration)
+
+    def accumulation(self) -> int:
+        found = reachable(private.process_function(self.trainer))
+        steps = found.get("gradient_accumulation_steps")
+        return steps if isinstance(steps, int) and steps > 0 else 1
+
+    def _engines(self) -> list[Any]:
+        return [self.trainer, *self._evaluators.values()]
+
+    def schedulers(self) -> Mapping[str, Collection[str]]:
+        own = {
+            type(scheduler).__name__: [leaf.param_name for leaf in schedules.leaves([scheduler])]
+            for scheduler in schedules.attached(self._engines())
+            if not hasattr(scheduler, "lr_scheduler")  # A wrapper, whose torch scheduler is named.
+        }
+        return {**super().schedulers(), **own}
+
+    def describe(self) -> Values:
+        state = self.trainer.state
+        return {
+            "epochs": state.max_epochs,
+            "batch_size": getattr(state.dataloader, "batch_size", None),
+        }
+
+    def _savers(self) -> list[Any]:
+        if not self.events.in_batch or not hasattr(self, "_found_savers"):
+            handlers = (h for engine in self._engines() for h in private.handler_objects(engine))
+            self._found_savers = [
+                handler for handler in handlers if isinstance(handler, Checkpoint)
+            ]
+        return [saver for saver in self._found_savers if saver.last_checkpoint]
+
+    def checkpoints(self) -> Checkpoints:
+        # With a score, `last_checkpoint` is the one with the highest.
+        paths = {s.score_function is not None: Path(s.last_checkpoint) for s in self._savers()}
+        return Checkpoints(paths.get(False, paths.get(True)), paths.get(True))
+
+    def best_weights(self) -> Values | None:
+        for saver in self._savers():
+            for key, saved in saver.to_save.items() if saver.score_function else ():
+                if isinstance(saved, torch.nn.Module) and checked_model(saved) is self.model:
+                    content = torch.load(saver.last_checkpoint, "cpu", weights_only=False)
+                    weights: Values = content.get(key, content)
+                    return weights
+        return None
+
+    def training_state(self) -> Sequence[object]:
+        return [*trainable_state(private.process_function(self.trainer)), *self._schedulers]
+
+    @functools.cached_property
+    def _schedulers(self) -> list[Any]:
+        return optimizers.find_schedulers(self.optimizers)
+
+    def peak_rates(self) -> list[float]:
+        return self._peaks
+
+    @functools.cached_property
+    def _peaks(self) -> list[float]:
+        peaks = []
+        for group, peak in zip(self._groups(), super().peak_rates(), strict=True):
+            setters = schedules.rate_setters(self._engines(), group)
+            peaks.append(max((r for s in setters for r in schedules.rates_of(s)), default=peak))
+        return peaks
+
+    def apply_rates(self, rates: Sequence[float], searched: Sequence[float]) -> None:
+        factors = {}
+        for group, rate in zip(self._groups(), rates, strict=True):
+            setters = schedules.rate_setters(self._engines(), group)
+            peak = max((r for setter in setters for r in schedules.rates_of(setter)), default=0)
+            factors.update({setter: rate / peak for setter in setters if peak})
+        super().apply_rates(rates, searched)
+        for setter, factor in factors.items():
+            schedules.multiply(setter, factor)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def planned_updates(self, epoch_length: int | None) -> int | None:
+        return self._max_epochs * epoch_length if self._max_epochs and epoch_length else None
+
+    def run_quietly(  # type: ignore[override]
+        self, feed: MakeFeed, undo: Snapshot, /, data: Any, max_epochs: int | None = None
+    ) -> None:
+        self._max_epochs = max_epochs
+        self.peak_rates()  # While the schedulers are still attached.
+        undo.keep(self.model, *self.optimizers, *self.training_state())
+        undo.keep_attributes(self.trainer)
+        private.start_afresh(self.trainer)
+        with self.listening():
+            self.trainer.run(feed(data))

@@ -1,0 +1,5 @@
+"""The hookbus adapter for a plain PyTorch loop, also with Accelerate or Lightning Fabric."""
+
+from hookbus_torch.adapter import TorchAdapter, TorchLoop, track
+
+__all__ = ["TorchAdapter", "TorchLoop", "track"]

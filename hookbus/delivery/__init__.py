@@ -1,0 +1,1 @@
+"""Carries a journal to sinks: batching, retry, cursors and shutdown, written once."""

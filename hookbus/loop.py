@@ -1,0 +1,93 @@
+"""What a plugin sees of a trainer, whichever framework it comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from hookbus.bus import Bus
+    from hookbus.snapshot import Snapshot
+
+Phase: TypeAlias = Literal["train", "val", "test"]
+Values: TypeAlias = Mapping[str, Any]
+MakeFeed: TypeAlias = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The files that the framework's own checkpointer has written."""
+
+    latest: Path | None = None
+    best: Path | None = None
+
+
+class Loop(Protocol):
+    """The argument of every lifecycle hook. `hookbus.Adapter` implements most of it."""
+
+    framework: str
+    bus: Bus
+
+    phase: Phase
+    evaluating: bool
+    """True in any evaluation, also one on the training data."""
+    epoch: int
+    """From 0, rising across the fits of a run."""
+    fit: int
+    """From 1."""
+    loss: Any
+    """The latest step's loss: a float, a tensor that is still on its GPU, or None."""
+    grad_scale: Any
+    """What gradients are multiplied by in `optimizer_before`. 1.0, but for fused optimizers."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def model(self) -> Any:
+        """The live model, without its distributed or compiled wrapper."""
+
+    @property
+    def optimizers(self) -> Sequence[Any]: ...
+
+    def hyperparameters(self, optimizer: Any) -> list[dict[str, Any]]:
+        """Each group's settings now, with the names `lr`, `momentum` and `weight_decay`."""
+
+    def schedulers(self) -> Mapping[str, Collection[str]]:
+        """The name of each known scheduler, and the hyperparameters that it drives."""
+
+    def describe(self) -> Values:
+        """Facts about the fit, such as `epochs` and `batch_size`."""
+
+    def log_later(self, values: Values, finish: Callable[[dict[str, Any], int], Values]) -> None:
+        """Log `finish(values, step)` once the tensors in `values` are NumPy arrays on the host."""
+
+    def log_gathered(
+        self, topic: str, values: Values, finish: Callable[[list[dict[str, Any]], int], Values]
+    ) -> None:
+        """As `log_later`, with each rank's values. Call it at most once a step for a topic."""
+
+    def checkpoints(self) -> Checkpoints: ...
+
+    def best_weights(self) -> Values | None:
+        """The best checkpoint's state dict, unless the model already holds it."""
+
+    def export(self, folder: Path) -> None:
+        """Add whatever else the framework needs for prediction to a saved model."""
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """One for each parameter group, optimizer after optimizer."""
+
+    def stop(self) -> None:
+        """End the fit after this batch."""
+
+    def snapshot(self) -> Snapshot:
+        """The training state on the host. Its `restore()` brings that state back."""
+
+    def run_quietly(self, feed: MakeFeed, undo: Snapshot, /, *args: Any, **kwargs: Any) -> None:
+        """Train on `feed(loader)` until stopped, with no user callback, scheduler or evaluation.
+
+        Whatever this changes besides the random state must first be given to `undo`.
+        """

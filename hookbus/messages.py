@@ -1,0 +1,34 @@
+"""How hookbus speaks to the user."""
+
+import logging
+import os
+import re
+import sys
+from contextlib import suppress
+
+# Not `warnings`, whose filters can turn a message into an exception inside training.
+logger = logging.getLogger("hookbus")
+
+
+def _prefix(record: logging.LogRecord) -> bool:
+    record.msg = "hookbus: " + printable(str(record.msg), keep="\n")
+    return True
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out control characters, so that logged text cannot drive a terminal."""
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
+        lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1],
+        text,
+    )
+
+
+def announce(message: str) -> None:
+    """Say where a run is, unless `HOOKBUS_QUIET` is set."""
+    if not os.environ.get("HOOKBUS_QUIET"):
+        with suppress(OSError, ValueError):
+            print(f"hookbus: {printable(message)}", file=sys.stderr)
+
+
+logger.addFilter(_prefix)

@@ -1,0 +1,1 @@
+"""Features that are written once, against the lifecycle hooks."""

@@ -1,0 +1,145 @@
+"""Logs the hyperparameters that each update really used, and sums up each fit's schedule."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+from hookbus import plots
+from hookbus.hookspecs import hookimpl
+from hookbus.loop import Loop
+from hookbus.media import Image
+from hookbus.models import named_parameters
+from hookbus.tensors import is_tensor
+from hookbus.thinning import thin
+
+_EVERY_STEP = ("lr", "momentum", "weight_decay")
+_MOST_POINTS = 4000
+
+
+class _Trace:
+    """One hyperparameter of one group. Thinning keeps its ends and extremes exact."""
+
+    def __init__(self, setting: str, group: str) -> None:
+        self.setting, self.group = setting, group
+        self.steps: list[int] = []
+        self.values: list[float] = []
+
+    def add(self, step: int, value: float) -> None:
+        self.steps.append(step)
+        self.values.append(value)
+        if len(self.steps) > _MOST_POINTS:
+            kept = thin(self.values, _MOST_POINTS // 2).tolist()
+            self.steps = [self.steps[index] for index in kept]
+            self.values = [self.values[index] for index in kept]
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._traces: dict[str, _Trace] = {}
+        self._initial: dict[str, dict[str, Any]] = {}
+        self._used: dict[str, Any] = {}
+
+    @hookimpl
+    def fit_start(self, loop: Loop) -> None:
+        self._traces, self._initial, self._used = {}, {}, {}
+        schedulers = loop.schedulers()
+        driven = {name for names in schedulers.values() for name in names}
+        sizes = [(p.numel(), p.requires_grad) for _, p in named_parameters(loop.model)]
+        params = {
+            "framework": loop.framework,
+            "optimizer": ", ".join(type(optimizer).__name__ for optimizer in loop.optimizers),
+            "scheduler": ", ".join(sorted(schedulers)) or None,
+            "total_parameters": sum(size for size, _ in sizes),
+            "trainable_parameters": sum(size for size, trainable in sizes if trainable),
+            **loop.describe(),
+        }
+        for optimizer in loop.optimizers:
+            for group, settings in _groups(loop, optimizer):
+                for name, value in settings.items():
+                    if name not in driven and value is not None:
+                        params[f"optim/{name}{group}"] = value
+        _log_params(loop, params)
+
+    @hookimpl
+    def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
+        for group, settings in _groups(loop, optimizer):
+            initial = self._initial.setdefault(group, settings)
+            for name, value in settings.items():
+                if name in _EVERY_STEP or (
+                    value is not initial.get(name) and _varies(initial, name, value)
+                ):
+                    key = f"optim/{name}{group}"
+                    if type(value) is float:
+                        self._used[key] = value
+                    elif isinstance(value, numbers.Real) or is_tensor(value):
+                        self._used[key] = value.clone() if is_tensor(value) else float(value)
+                    else:
+                        continue
+                    if key not in self._traces:
+                        self._traces[key] = _Trace(name, group)
+                        if name not in _EVERY_STEP:
+                            self._traces[key].add(loop.step - 1, initial.pop(name))
+                            initial[name] = float("nan")  # From here on it always differs.
+
+    @hookimpl
+    def step_end(self, loop: Loop) -> None:
+        used, self._used = self._used, {}
+        loop.log_later(used, self._trace)
+
+    def _trace(self, used: dict[str, Any], step: int) -> dict[str, Any]:
+        for key, value in used.items():
+            self._traces[key].add(step, float(value))
+        return used
+
+    @hookimpl
+    def fit_end(self, loop: Loop) -> None:
+        traces = {key: trace for key, trace in self._traces.items() if trace.values}
+        params, varying = {}, set()
+        for key, trace in traces.items():
+            values = trace.values
+            if min(values) < max(values):
+                varying.add(trace.setting)
+                summary = values[0], values[-1], min(values), max(values)
+                names = (f"{key}/{name}" for name in ("initial", "final", "min", "max"))
+                params.update(zip(names, summary, strict=True))
+            elif loop.bus.session.history.params.get(f"fit{loop.fit}/{key}") != values[0]:
+                params[key] = values[0]
+        _log_params(loop, params)
+        for setting in sorted(varying):
+            figure = _plot(setting, [t for t in traces.values() if t.setting == setting])
+            loop.bus.log({f"fit{loop.fit}/schedule/{setting}": Image(figure)})
+
+
+def _varies(initial: dict[str, Any], name: str, value: Any) -> bool:
+    return (
+        isinstance(value, float) and isinstance(initial.get(name), float) and value != initial[name]
+    )
+
+
+def _groups(loop: Loop, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each group's suffix and settings. A lone group of a lone optimizer has no suffix."""
+    optimizers, groups = loop.optimizers, loop.hyperparameters(optimizer)
+    prefix = f"/opt{list(optimizers).index(optimizer)}" if len(optimizers) > 1 else ""
+    labels = [settings.pop("name", None) for settings in groups]
+    if len(groups) == 1:
+        yield prefix, groups[0]
+        return
+    if None in labels or len(set(map(str, labels))) < len(labels):
+        labels = [f"group{index}" for index in range(len(groups))]
+    for label, settings in zip(labels, groups, strict=True):
+        yield f"{prefix}/{label}", settings
+
+
+def _log_params(loop: Loop, params: dict[str, Any]) -> None:
+    loop.bus.log_params({f"fit{loop.fit}/{name}": value for name, value in params.items()})
+
+
+def _plot(setting: str, traces: list[_Trace]) -> Any:
+    figure = plots.new_figure()
+    axes = figure.subplots()
+    for trace in traces:
+        axes.plot(trace.steps, trace.values, label=trace.group.lstrip("/") or setting)
+    plots.style(axes, "step", setting)
+    if 1 < len(traces) <= 10:
+        plots.legend(axes)
+    return figure

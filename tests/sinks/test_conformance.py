@@ -1,0 +1,28 @@
+from support import trackers
+
+from hookbus.testing import SinkSuite, Stored
+
+
+class BuiltIn(SinkSuite):
+    def make_sink(self, folder):
+        return trackers.sink(self.tracker, folder)
+
+    def read_back(self, folder):
+        found = trackers.read_one(self.tracker, folder)
+        return Stored(found.scalars, found.params, found.status)
+
+
+class TestMLflow(BuiltIn):
+    tracker = "mlflow"
+
+
+class TestWandb(BuiltIn):
+    tracker = "wandb"
+
+
+class TestAim(BuiltIn):
+    tracker = "aim"
+
+
+class TestTensorBoard(BuiltIn):
+    tracker = "tensorboard"
