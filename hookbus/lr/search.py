@@ -16,10 +16,12 @@ from .trials import Curve, Method, Setting, Verdict
 MINIMUM_BUDGET = 60
 
 _PROBE_BATCHES = 3
-# Decades from the probe's halfway point up to the best peak, on average over the tuning tasks.
-_ADAPTIVE_OFFSET, _PLAIN_OFFSET = 0.65, 0.25
+# Decades from the probe's halfway point up to the usual best peak. The race corrects the rest.
+_ADAPTIVE_OFFSET, _PLAIN_OFFSET = 0.5, 0.25
 # Runs whose scores differ by this share of the noise between batches are about equally good.
 _TIE = 0.3
+# But no more than this share of the progress: a collapsed network can end only a little behind.
+_WIDEST_TIE = 0.05
 # A run this many ties behind has no weight left, however far it diverged.
 _HOPELESS = 8.0
 # Progress counts once it exceeds this many standard errors, and this share of the loss.
@@ -111,7 +113,8 @@ def _estimate(raced: Race) -> tuple[float, float, float]:
     powers, scores = list(raced.scores), np.array(list(raced.scores.values()))
     # Differences between neighbouring steps leave out the trend.
     noise = float(np.diff(raced.tails[raced.winner]).std()) / math.sqrt(2)
-    tie = max(_TIE * noise, _ROUNDING * (raced.untrained.mean() - scores.min()))
+    progress = float(raced.untrained.mean() - scores.min())
+    tie = min(max(_TIE * noise, _ROUNDING * progress), _WIDEST_TIE * progress)
     behind = np.minimum(scores - scores.min(), _HOPELESS * tie) / tie
 
     grid = np.linspace(powers[0], powers[-1], 201)

@@ -12,10 +12,10 @@ from .trials import INITIAL, Curve, Update
 
 _PRIMED = "primed"
 _PRIMING = 5
-_LOWEST = -14
+_LOWEST_POWER = -14
 _HALF = 0.5
 
-MINIMUM_COST = _PRIMING + 2 + 2 * 5
+MINIMUM_COST = _PRIMING + 4 + 2 * 5
 """Updates for priming, the reference loss and five decades."""
 
 
@@ -58,7 +58,9 @@ def probe(batch: int, adaptive: bool, budget: int) -> Generator[Update, float, P
     for step in range(_PRIMING):
         restore = INITIAL if step == 0 else None
         yield Update(0.0, batch, restore, save=_PRIMED if step == _PRIMING - 1 else None)
-    found = Probe((yield from _step(0.0, batch)), {}, _PRIMING + 2)
+    # Twice, since a spike in the reference would make every rate look like a gain.
+    before = min((yield from _step(0.0, batch)), (yield from _step(0.0, batch)))
+    found = Probe(before, {}, _PRIMING + 4)
     while math.isfinite(found.before) and found.cost + 2 <= budget:
         power = _next_power(found, adaptive)
         if power is None:
@@ -82,7 +84,7 @@ def _next_power(found: Probe, adaptive: bool) -> int | None:
     # Without normalised gradients, the rate goes as one over the scale of the loss.
     if high < (3 if adaptive else 8) and not _blown_up(found, high):
         return high + 1
-    if low > _LOWEST and abs(found.after[low] - found.before) > _HALF * found.gain:
+    if low > _LOWEST_POWER and abs(found.after[low] - found.before) > _HALF * found.gain:
         return low - 1
     return None
 
