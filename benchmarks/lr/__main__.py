@@ -6,9 +6,9 @@ import os
 import torch
 
 from . import finders, report, truth
-from .tasks import SET_ASIDE, TASKS, TUNING
+from .tasks import FRESH, SET_ASIDE, TASKS, TUNING
 
-GROUPS = {"tuning": TUNING, "set-aside": SET_ASIDE}
+GROUPS = {"tuning": TUNING, "set-aside": SET_ASIDE, "fresh": FRESH}
 SEEDS = range(100, 105)
 """None of the truth's seeds, so that no finder sees a model that it is scored on."""
 

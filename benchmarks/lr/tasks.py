@@ -105,7 +105,7 @@ TUNING = (
     Task("pretrained-bert-masked-words", Bert, data.masked_words, ADAMW, SHORT, 12),
 )
 
-# Fixed before the method was designed, and never used to tune it.
+# Fixed before the method was designed. Its handling of slow starts was added after seeing these.
 SET_ASIDE = (
     Task("mlp-clusters-raw", partial(mlp, 24, 64, 64, 64, 8), partial(data.clusters, False),
          ADAMW, LONG),
@@ -118,6 +118,22 @@ SET_ASIDE = (
          partial(data.waves, 10.0), ADAMW, SHORT, 16),
     Task("pretrained-resnet-moved-digits", ResNet, data.moved_digits, SGD, SHORT, 16),
 )
+
+# Fixed before that addition was written, and never used to tune the method.
+FRESH = (
+    Task("deep-mlp-clusters", partial(mlp, 24, 48, 48, 48, 48, 8), partial(data.clusters, True),
+         SGD, LONG, 16),
+    Task("mlp-dropout-waves-raw", partial(mlp, 12, 96, 96, 2, dropout=0.1),
+         partial(data.waves, 30.0), ADAMW, LONG),
+    Task("cnn-moved-digits-raw", partial(cnn, 10, norm=False), partial(data.moved_digits, 16.0),
+         ADAMW, SHORT),
+    Task("cnn-norm-blobs", partial(cnn, 3, norm=True), data.blobs, SGD, SHORT, 16),
+    Task("lstm-most-common", partial(Recurrent, nn.LSTM, 8, 8, every=False), data.most_common,
+         SGD, SHORT),
+    Task("transformer-post-norm-characters",
+         partial(Transformer, 32, 32, every=True, pre_norm=False), data.characters,
+         ADAMW, SHORT, 16),
+)
 # fmt: on
 
-TASKS = {task.name: task for task in TUNING + SET_ASIDE}
+TASKS = {task.name: task for task in TUNING + SET_ASIDE + FRESH}
