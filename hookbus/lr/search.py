@@ -5,27 +5,28 @@ measured against their own noise, so a loss may have any sign, scale or offset.
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from . import search_probe
 from .search_probe import Probe, probe
-from .search_race import STRIDE, Losses, Race, race
-from .trials import Curve, Method, Setting, Verdict
+from .search_race import STRIDE, TIE, Losses, Race, race
+from .trials import Method, Setting, Verdict
 
 MINIMUM_BUDGET = 60
 
 _PROBE_BATCHES = 3
 # Decades from the probe's halfway point up to the usual best peak. The race corrects the rest.
 _ADAPTIVE_OFFSET, _PLAIN_OFFSET = 0.5, 0.25
-# Runs whose scores differ by this share of the noise between batches are about equally good.
-_TIE = 0.3
-# But no more than this share of the progress: a collapsed network can end only a little behind.
+# A tie spans at most this share of the progress: a collapsed network can end only just behind.
 _WIDEST_TIE = 0.05
 # A run this many ties behind has no weight left, however far it diverged.
 _HOPELESS = 8.0
 # Progress counts once it exceeds this many standard errors, and this share of the loss.
 _STANDARD_ERRORS, _ROUNDING = 2.0, 1e-5
+# A model is far from converged if one step gains this many times the noise between batches.
+_UNTRAINED = 4.0
 # The race's choice suits a real run of about this many times a miniature's length.
 _HORIZON = 8
 _HORIZON_EXPONENT = 0.2
@@ -48,7 +49,7 @@ def search(setting: Setting) -> Method:
 
     guess = probed.halfway() + (_ADAPTIVE_OFFSET if setting.adaptive else _PLAIN_OFFSET)
     raced = yield from race(guess, setting.budget - spent, setting.run_length)
-    return _verdict(raced, setting.run_length, raced.curves() + probed.curves())
+    return _verdict(probed, raced, setting)
 
 
 def _why_no_gain(probed: Probe) -> str:
@@ -61,41 +62,69 @@ def _why_no_gain(probed: Probe) -> str:
     return "No rate lowers the loss, so the model may have converged already."
 
 
-def _verdict(raced: Race, planned: int | None, curves: tuple[Curve, ...]) -> Verdict:
+def _verdict(probed: Probe, raced: Race, setting: Setting) -> Verdict:
+    curves = raced.curves() + probed.curves()
     if raced.scores[raced.winner] == math.inf:
         return Verdict(None, "Training diverged in every trial run.", curves=curves)
-    if not _learned(raced):
+
+    if _slow_start(probed, raced, setting):
+        edge = _harmless_edge(raced)
+        low, middle, high = edge - 2 * STRIDE, edge - STRIDE / 2, edge + STRIDE / 2
+        reason = (
+            f"Trial runs of {raced.length} steps were too short to show progress, "
+            "so this is a rough answer, a little under a rate that did no harm"
+        )
+    elif _learned(raced):
+        low, middle, high = _estimate(raced)
+        reason = f"Trial runs of {raced.length} steps ended lowest near this rate"
+        if raced.winner == min(raced.tails):
+            low -= STRIDE
+            reason += ", but lower rates were not tried"
+        elif raced.winner == max(raced.tails):
+            high += STRIDE
+            reason += ", but higher rates were not tried"
+    else:
         reason = (
             f"No rate clearly lowered the loss in {raced.length} steps: "
             "the model has converged, or needs a longer search to show progress."
         )
         return Verdict(None, reason, curves=curves)
 
-    low, middle, high = _estimate(raced)
-    reason = f"Trial runs of {raced.length} steps ended lowest near this rate"
-    if raced.winner == min(raced.tails):
-        low -= STRIDE
-        reason += ", but lower rates were not tried"
-    elif raced.winner == max(raced.tails):
-        high += STRIDE
-        reason += ", but higher rates were not tried"
-
     # Longer runs want lower rates. The bounds keep a far extrapolation modest.
-    horizon = _HORIZON * raced.length / (planned or max(_USUAL_RUN, raced.length))
+    horizon = _HORIZON * raced.length / (setting.run_length or max(_USUAL_RUN, raced.length))
     factor = min(max(math.pow(horizon, _HORIZON_EXPONENT), 0.3), 1.2)
     plausible = (factor * 10**low, factor * 10**high)
     return Verdict(factor * 10**middle, f"{reason}.", plausible, curves)
 
 
+def _slow_start(probed: Probe, raced: Race, setting: Setting) -> bool:
+    """Whether the runs stayed level although the model has much to learn.
+
+    All that a step can gain on a converged model is to fit the noise of its batch.
+    """
+    if setting.epoch_length is not None and setting.epoch_length < raced.untrained.size:
+        return False  # Too few batches to measure the noise between them.
+    noise = float(raced.untrained.std())
+    return abs(raced.progress) < 2 * noise and probed.gain > _UNTRAINED * noise
+
+
+def _harmless_edge(raced: Race) -> float:
+    """The power above the winner where the loss starts to suffer, or else the winner."""
+    limit = raced.scores[raced.winner] + TIE * float(raced.untrained.std())
+    for (low, below), (high, above) in pairwise(raced.scores.items()):
+        if low >= raced.winner and above > limit:
+            return low + (high - low) * (limit - below) / (above - below)
+    return raced.winner
+
+
 def _learned(raced: Race) -> bool:
     """Whether the winner ended lower than it began, by more than chance."""
     best = raced.tails[raced.winner]
-    gains = raced.untrained - best
-    if gains.mean() <= _ROUNDING * np.abs(raced.untrained).mean():
+    if raced.progress <= _ROUNDING * np.abs(raced.untrained).mean():
         return False
     # The gentlest run also shares the winner's dropout masks, so it is the finer yardstick.
     gentlest = raced.tails[min(raced.tails)]
-    return _significant(gains) or _significant(gentlest - best)
+    return _significant(raced.untrained - best) or _significant(gentlest - best)
 
 
 def _significant(gains: Losses) -> bool:
@@ -113,8 +142,7 @@ def _estimate(raced: Race) -> tuple[float, float, float]:
     powers, scores = list(raced.scores), np.array(list(raced.scores.values()))
     # Differences between neighbouring steps leave out the trend.
     noise = float(np.diff(raced.tails[raced.winner]).std()) / math.sqrt(2)
-    progress = float(raced.untrained.mean() - scores.min())
-    tie = min(max(_TIE * noise, _ROUNDING * progress), _WIDEST_TIE * progress)
+    tie = min(max(TIE * noise, _ROUNDING * raced.progress), _WIDEST_TIE * raced.progress)
     behind = np.minimum(scores - scores.min(), _HOPELESS * tie) / tie
 
     grid = np.linspace(powers[0], powers[-1], 201)

@@ -6,7 +6,7 @@ due to the rate. A rate is handled as its log10, called a power.
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ Losses: TypeAlias = NDArray[np.float64]
 
 STRIDE = 0.5
 """Decades between the first runs."""
+TIE = 0.3
+"""Runs whose scores differ by this share of the noise between batches are about equally good."""
 
 _WARM_UP, _DECAY = 0.18, 0.4
 _SHORTEST = 16
@@ -43,6 +45,11 @@ class Race:
         scores = self.scores
         return min(scores, key=scores.__getitem__)
 
+    @property
+    def progress(self) -> float:
+        """How far the winner lowered the loss."""
+        return _score(self.untrained) - self.scores[self.winner]
+
     def curves(self) -> tuple[Curve, ...]:
         """The runs that stayed finite, and the level that they started from."""
         scores = {10**power: score for power, score in self.scores.items() if score < math.inf}
@@ -60,20 +67,23 @@ def race(guess: float, budget: int, planned: int | None) -> Generator[Update, fl
     scored = _scored(length)
     budget -= len(scored)
 
-    tails: dict[float, Losses] = {}
-    while budget >= length and len(tails) < _MOST_RUNS:
-        power = _next_power(guess, tails)
-        losses = yield from _run(10**power, length)
-        budget -= len(losses)
-        tails[power] = np.array(losses + [math.inf] * (length - len(losses)))[scored]
-
+    power = guess - STRIDE / 2
+    losses = yield from _run(10**power, length)
     untrained = np.empty(len(scored))
     for index, batch in enumerate(scored):
         untrained[index] = yield Update(0.0, batch, restore=None if index else INITIAL)
-
-    # A batch that has no finite loss at any rate says nothing about the rate.
+    # A batch that has no finite loss before training says nothing about the rate.
     usable = np.isfinite(untrained)
-    return Race(length, untrained[usable], {power: tail[usable] for power, tail in tails.items()})
+
+    raced = Race(length, untrained[usable], {})
+    while True:
+        budget -= len(losses)
+        tail = np.array(losses + [math.inf] * (length - len(losses)))[scored][usable]
+        raced = replace(raced, tails=raced.tails | {power: tail})
+        if budget < length or len(raced.tails) == _MOST_RUNS:
+            return raced
+        power = _next_power(raced)
+        losses = yield from _run(10**power, length)
 
 
 def _scored(length: int) -> range:
@@ -108,21 +118,21 @@ def _score(tail: Losses) -> float:
     return float((tail / tail.size).sum())  # Dividing first cannot overflow.
 
 
-def _next_power(guess: float, tails: dict[float, Losses]) -> float:
-    """Step outwards while the best run is at an edge, then halve the gaps beside it."""
-    if not tails:
-        return guess - STRIDE / 2
-    powers = sorted(tails)
-    shared = np.isfinite(list(tails.values())).any(axis=0)
-    scores = {power: _score(tails[power][shared]) for power in powers}
-    best = min(powers, key=scores.__getitem__)
+def _next_power(raced: Race) -> float:
+    """Step outwards while the winner is at an edge, then halve the gaps beside it."""
+    scores, best = raced.scores, raced.winner
+    powers = list(scores)
     if scores[best] == math.inf:
         return powers[0] - 2 * STRIDE
-    if best == powers[-1]:
-        return best + STRIDE
-    if best == powers[0]:
-        return best - STRIDE
+    noise = raced.untrained.std()
+    if raced.progress < noise:
+        if len(powers) == 1:  # The first run may have killed the network.
+            return best - 2 * STRIDE
+        if scores[powers[-1]] < scores[best] + TIE * noise:  # All level, so look for harm.
+            return powers[-1] + STRIDE
     at = powers.index(best)
-    neighbours = powers[at - 1], powers[at + 1]
-    other = max(neighbours, key=lambda power: (round(abs(power - best), 6), -scores[power]))
-    return (best + other) / 2
+    gaps = {power: round(abs(power - best), 6) for power in powers[max(at - 1, 0) : at + 2]}
+    other = max(gaps, key=lambda power: (gaps[power], -scores[power]))
+    if gaps[other] > STRIDE or powers[0] < best < powers[-1]:
+        return (best + other) / 2
+    return best + STRIDE if best == powers[-1] else best - STRIDE

@@ -87,6 +87,10 @@ def decades_apart(first, second):
     return abs(math.log10(first / second))
 
 
+def since_restore(updates):
+    return updates[max(index for index, update in enumerate(updates) if update.restore) :]
+
+
 either_optimizer = pytest.mark.parametrize("adaptive", [False, True])
 
 
@@ -217,6 +221,29 @@ def test_a_search_without_signal_gives_a_reason_and_no_rate(trainer, reason, bud
     assert (verdict.suggestion, verdict.plausible) == (None, None)
     assert reason in verdict.reason
     assert len(trainer.updates) <= budget
+
+
+def test_a_slow_start_gets_a_rough_rate_under_those_that_do_harm():
+    def plateau(loss, update, _):
+        """One batch can be fitted, but new ones only show the harm of rates over 0.1."""
+        if update.batch == 0:
+            return loss
+        peak = max(earlier.rate for earlier in since_restore(trainer.updates))
+        return 2.3 + 0.01 * math.sin(update.batch) + 0.1 * max(peak - 0.1, 0)
+
+    trainer = Trainer(report=plateau)
+    verdict = trainer.search()
+    assert 0.02 < verdict.suggestion < 0.15
+    assert "rough" in verdict.reason
+
+
+def test_the_race_comes_down_from_rates_that_kill_the_network():
+    def dying(loss, update, _):
+        peak = max(earlier.rate for earlier in since_restore(trainer.updates))
+        return loss if update.batch == 0 or peak < 0.03 else 3.0
+
+    trainer = Trainer(report=dying)
+    assert 0.003 < trainer.search().suggestion < 0.03
 
 
 def test_instant_divergence_gives_a_reason_and_no_rate():
