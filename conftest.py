@@ -11,12 +11,17 @@ os.environ.update(
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
-    __AIM_TEST_MODE__="1",
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
 )
-for name in ("HOOKBUS_SINKS", "HOOKBUS_PLUGINS", "HOOKBUS_DIR", "HOOKBUS_QUIET", "MLFLOW_TRACKING_URI"):
+for name in (
+    "HOOKBUS_SINKS",
+    "HOOKBUS_PLUGINS",
+    "HOOKBUS_DIR",
+    "HOOKBUS_QUIET",
+    "MLFLOW_TRACKING_URI",
+):
     os.environ.pop(name, None)
 
 

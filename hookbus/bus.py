@@ -106,7 +106,7 @@ class Bus:
     @property
     def path(self) -> Path:
         """The run's folder."""
-        return self.session.folder
+        return (self.session if self.closed else self.use(start=False)).folder
 
     @property
     def id(self) -> str:
@@ -115,9 +115,7 @@ class Bus:
     @property
     def step(self) -> int:
         """Optimizer updates so far."""
-        return (
-            self.use(start=False).recorder.step if not self.closed else self.session.recorder.step
-        )
+        return (self.session if self.closed else self.use(start=False)).recorder.step
 
     @property
     def closed(self) -> bool:
@@ -253,7 +251,9 @@ class Bus:
         elif session.guest:
             # The parent never used the bus, so this process has a run of its own.
             header = session.header
-            session.header, session.folder = new_run(self.path.parent, header.name, header.project)
+            session.header, session.folder = new_run(
+                session.folder.parent, header.name, header.project
+            )
             session.guest = session.opened = session.started = False
         return self.use()
 
@@ -283,7 +283,7 @@ class Bus:
         return _guest, (session.header, session.folder, session.strict, plugins)
 
     def __repr__(self) -> str:
-        return f"<hookbus.Bus {self.session.header.name!r} at {self.path}>"
+        return f"<hookbus.Bus {self.session.header.name!r} at {self.session.folder}>"
 
 
 def _guest(header: records.Header, folder: Path, strict: bool, plugins: bytes) -> Bus:

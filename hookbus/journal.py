@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -133,7 +132,7 @@ class _Version(msgspec.Struct):
     format: int
 
 
-def _inside(folder: Path, relative: Any) -> Path:
+def _inside(folder: Path, relative: str) -> Path:
     # A run from someone else must not make a sink upload this machine's files.
     path = (folder / relative).resolve()
     if not path.is_relative_to(folder / FILES):

@@ -38,7 +38,7 @@ _SHAPES = re.compile(
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)(?!\d+(?:[/?#]|\Z))[^\s]{1,256}(@)(?=[\w\[])")
 _URL_TOKEN = re.compile(r"(https?://)[^\s:/@]{16,256}(@)")
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,128})"
-_QUOTED = r"""(?P<value>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|"""
+_QUOTED = r"""(?P<value>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[[^\]\n]*\]|\{[^}\n]*\}|"""
 _SETTINGS = (
     # A line of YAML, TOML, INI or .env, whose value runs to the end of the line.
     (re.compile(rf"(?m)^[ \t]*(?:- |export )?{_NAME}[ \t]*[:=][ \t]*"), rf"{_QUOTED}[^\r\n]*)"),
@@ -123,16 +123,18 @@ def _mask_settings(text: str, name_pattern: re.Pattern[str], value_pattern: re.P
 
 def _mask_blocks(text: str) -> str:
     """Mask what is indented under a secret's name, as YAML and pretty JSON have it."""
-    lines, depth = text.splitlines(keepends=True), None
+    lines, depth, kind = text.splitlines(keepends=True), None, None
     for index, line in enumerate(lines):
         content = line.strip()
         indent = len(line) - len(line.lstrip())
         if depth is not None and content:
-            if indent > depth or (indent == depth and content.startswith("- ")):
+            inside = indent > depth or (indent == depth and content.startswith("- "))
+            # Under `token` or `auth`, nested settings are judged by their own names.
+            if inside and (kind == "secret" or ":" not in content):
                 lines[index] = line.replace(content, MASK, 1)
                 continue
             depth = None
         start = _BLOCK_START.fullmatch(line) if len(line) < 512 else None
-        if start and _kind_of_name(start[2]) == "secret":
+        if start and (kind := _kind_of_name(start[2])) in ("secret", "token"):
             depth = indent
     return "".join(lines)

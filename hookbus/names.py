@@ -19,7 +19,7 @@ def fit_name(name: str, *, forbidden: str, limit: int) -> str:
     `forbidden` is a regular expression, and `limit` counts UTF-8 bytes. A name that already
     looks like a stand-in gets one too, so it cannot be mistaken for another name's.
     """
-    cleaned = re.sub(forbidden, "_", name)
+    cleaned = re.sub(forbidden, "_", name).lstrip("_./") or "unnamed"
     if 0 < len(name.encode()) <= limit and not (re.search(forbidden, name) or _MARKER.search(name)):
         return name
     return f"{cleaned.encode()[: limit - 12].decode(errors='ignore')}__{digest(name)}"
@@ -48,7 +48,9 @@ def unclaimed(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any
             if name not in known and name not in fresh and (version == 1 or name not in new):
                 break
             latest = name
-        if latest not in known or repr(known[latest]) != repr(value):  # 1 and True differ.
+        if (
+            latest is None or latest not in known or repr(known[latest]) != repr(value)
+        ):  # 1 and True differ.
             fresh[name] = value
     return fresh
 

@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -78,7 +79,7 @@ class _Converter:
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, numbers.Integral):
-            return int(value) if abs(value) < 2**63 else str(value)
+            return int(value) if abs(int(value)) < 2**63 else str(value)
         if isinstance(value, numbers.Real):
             return float(value) if math.isfinite(value) else str(float(value))
         items = _items(value)
@@ -128,9 +129,9 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
     if _is_instance(value, "pydantic", "BaseModel"):
-        return iter(value)
+        return ((name, item) for name, item in value)
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return iter(value._asdict().items())
+        return ((name, item) for name, item in value._asdict().items())
     return None
 
 
@@ -155,6 +156,5 @@ def _describe(value: Any) -> str:
         return os.fsdecode(value)
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(getattr(value, "__qualname__", value))
-    if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
-        return type(value).__qualname__  # The default text holds an address, new in each run.
-    return str(value)
+    # An address would make the value new in each run.
+    return re.sub(r" at 0x[0-9a-f]+>", ">", str(value)) if type(value) is not str else value

@@ -169,7 +169,7 @@ class FastaiAdapter(Adapter):
         learn.lr = rates[0] if len(set(rates)) == 1 else np.array(rates)
         self.set_rates(rates)
 
-    def run_quietly(  # type: ignore[override]
+    def run_quietly(
         self, feed: MakeFeed, undo: Snapshot, /, *, wd: float | None = None, cbs: Any = None
     ) -> None:
         quiet.prepare(self.trainer, feed, undo, cbs)

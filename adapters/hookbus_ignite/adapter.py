@@ -222,7 +222,7 @@ class IgniteAdapter(Adapter):
     def planned_updates(self, epoch_length: int | None) -> int | None:
         return self._max_epochs * epoch_length if self._max_epochs and epoch_length else None
 
-    def run_quietly(  # type: ignore[override]
+    def run_quietly(
         self, feed: MakeFeed, undo: Snapshot, /, data: Any, max_epochs: int | None = None
     ) -> None:
         self._max_epochs = max_epochs

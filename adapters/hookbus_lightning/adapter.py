@@ -107,7 +107,7 @@ class LightningAdapter(Adapter):
         others = [c for c in self.trainer.callbacks if not isinstance(c, HookbusRates)]
         self.trainer.callbacks[:] = [setter, *others]
 
-    def run_quietly(  # type: ignore[override]
+    def run_quietly(
         self,
         feed: MakeFeed,
         undo: Snapshot,

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -107,10 +107,12 @@ class TorchAdapter(Adapter):
         return {"batch_size": self._batch_size}
 
     def train(self, batches: Iterable[Batch], epoch: int | None) -> Iterator[Batch]:
+        if self.events.in_fit and self.stopping:
+            return iter(())
         if not self.events.in_fit:
             sampler = getattr(batches, "batch_sampler", None)
             self._batch_size = getattr(sampler or batches, "batch_size", None)
-            length = len(batches) if epoch and hasattr(batches, "__len__") else 0
+            length = len(batches) if epoch and isinstance(batches, Sized) else 0
             self._index, self._batches = 0, (epoch or 0) * length
             self.events.fit_start(self._batches, self._batches)
         self._index = self._index if epoch is None else epoch
@@ -135,13 +137,13 @@ class TorchAdapter(Adapter):
             finally:
                 output, self.output = self.output, {}
                 events.batch_end(output)
-            if self.stopping:
+            if self.stopping and not self.evaluating:
                 return
 
     def training_state(self) -> Sequence[object]:
         return self._step_state
 
-    def run_quietly(  # type: ignore[override]
+    def run_quietly(
         self, feed: MakeFeed, undo: Snapshot, /, data: Any, step: Callable[[Any], Any]
     ) -> None:
         expect(

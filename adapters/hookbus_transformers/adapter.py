@@ -151,7 +151,7 @@ class TransformersAdapter(Adapter):
         if self.optimizers:  # A second `train` keeps the optimizer and ignores the argument.
             super().apply_rates(rates, searched)
 
-    def run_quietly(self, feed: MakeFeed, undo: Snapshot, /) -> None:  # type: ignore[override]
+    def run_quietly(self, feed: MakeFeed, undo: Snapshot, /) -> None:
         user_trainer = self.trainer
         accelerator, args = user_trainer.accelerator, user_trainer.args
         self._plan = args.max_steps, args.num_train_epochs

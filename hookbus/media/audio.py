@@ -1,4 +1,3 @@
-import numbers
 import wave
 from typing import Any
 
@@ -21,7 +20,7 @@ class Audio(Media):
     """A clip. Floats run from -1 to 1, and a louder clip is turned down, not clipped."""
 
     def __init__(self, data: Any, sample_rate: int, caption: object = None) -> None:
-        if not (isinstance(sample_rate, numbers.Real) and 1 <= sample_rate <= 10**6):
+        if not (isinstance(sample_rate, int | float | np.integer) and 1 <= sample_rate <= 10**6):
             raise ValueError(
                 f"Audio got the sample_rate {sample_rate!r}. It accepts 1 to 1,000,000 per second."
             )

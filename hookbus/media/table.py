@@ -83,7 +83,7 @@ def _plain(cell: Any) -> records.Cell:
         cell = cell.tolist()
     if cell is None or isinstance(cell, bool):
         return cell
-    if isinstance(cell, numbers.Integral) and abs(cell) < 2**63:
+    if isinstance(cell, numbers.Integral) and abs(int(cell)) < 2**63:
         return int(cell)
     if isinstance(cell, float) and math.isfinite(cell):
         return cell

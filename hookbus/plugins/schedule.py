@@ -94,7 +94,8 @@ class Schedule:
     @hookimpl
     def fit_end(self, loop: Loop) -> None:
         traces = {key: trace for key, trace in self._traces.items() if trace.values}
-        params, varying = {}, set()
+        params: dict[str, float] = {}
+        varying = set()
         for key, trace in traces.items():
             values = trace.values
             if min(values) < max(values):

@@ -47,7 +47,9 @@ def log_model(client: Any, run: Any, record: records.Model) -> str:
 
 def _lay_out(folder: Path, record: records.Model, run_id: str, model_id: str) -> None:
     shutil.copytree(record.path, folder / "data")
-    (folder / "data" / "pickle_module_info.txt").write_text("cloudpickle")
+    (folder / "data" / "pickle_module_info.txt").write_text(
+        "pickle"
+    )  # It reads cloudpickle's output.
     loader = {"loader_module": "mlflow.pytorch", "config": {"device": None}}
     if (record.path / "predictor.pkl").exists():
         (folder / "code").mkdir()

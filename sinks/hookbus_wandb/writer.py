@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import wandb
 
@@ -17,7 +18,7 @@ AXIS = "step"
 
 @lru_cache(maxsize=2**14)
 def key(name: str) -> str:
-    return fit_name(name, forbidden=rf"^_|\*|^{AXIS}\Z", limit=1000)
+    return fit_name(name, forbidden=rf"^_|\*|^(?={AXIS}\Z)", limit=1000)
 
 
 def media_key(name: str) -> str:
@@ -61,7 +62,8 @@ class RunWriter:
         self._log_merged(batch, [{key(k): v for k, v in r.values.items()} for r in batch])
 
     def histogram(self, batch: Sequence[records.Histogram]) -> None:
-        rows = [{key(r.name): wandb.Histogram(np_histogram=(r.counts, r.edges))} for r in batch]
+        counted = [(r.name, (np.array(r.counts), np.array(r.edges))) for r in batch]
+        rows = [{key(name): wandb.Histogram(np_histogram=bins)} for name, bins in counted]
         self._log_merged(batch, rows)
 
     def params(self, batch: Sequence[records.Params]) -> None:

@@ -1,8 +1,7 @@
 from functools import partial
 
-from support import rigs
-
 from hookbus.testing import AdapterSuite
+from support import rigs
 
 
 class TestFastai(AdapterSuite):

@@ -1,6 +1,5 @@
-from support import trackers
-
 from hookbus.testing import SinkSuite, Stored
+from support import trackers
 
 
 class BuiltIn(SinkSuite):

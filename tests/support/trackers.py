@@ -90,30 +90,25 @@ def read_wandb(folder):
 def _add_wandb_record(found, line):
     found.raw.append(line)
     kind = line["type"]
-    record = line.get("record", line).get(kind, {})
+    record = line[kind]
     if kind == "run":
         found.name, found.project = record.get("display_name"), record.get("project")
         found.tags |= set(record.get("tags", ()))
     elif kind == "config":
-        found.params.update({k[0]: v for k, v in _wandb_items(record.get("update", ()))})
+        found.params.update(record.get("update", {}))
     elif kind == "exit":
         found.status = {0: "finished", 1: "failed", 255: "killed"}[record.get("exit_code", 0)]
     elif kind == "artifact":
         found.media["artifact", record["name"]].append(record)
     elif kind == "history":
-        row = dict(_wandb_items(record["item"]))
-        for (name, *rest), value in row.items():
-            if rest == ["_type"]:
-                found.media[value, name].append(row.get(("step",)))
-            elif not rest and name not in ("step", "_step", "_runtime", "_timestamp"):
-                found.scalars[name].append((row.get(("step",)), float(value)))
-                found.times[name].append(row["_timestamp",])
-
-
-def _wandb_items(items):
-    for item in items:
-        value = item.get("value", item.get("value_json"))
-        yield tuple(item.get("nested_key") or [item.get("key")]), json.loads(value) if "value_json" in item else value
+        row = record["item"]
+        media = {name.removesuffix("._type"): row[name] for name in row if name.endswith("._type")}
+        for name, media_type in media.items():
+            found.media[media_type, name].append(row.get("step"))
+        for name, value in row.items():
+            if name != "step" and not name.startswith(("_", *(f"{each}." for each in media))):
+                found.scalars[name].append((row.get("step"), float(value)))
+                found.times[name].append(row["_timestamp"])
 
 
 def read_aim(folder):
@@ -132,7 +127,7 @@ def read_aim(folder):
             "distributions": run.get_distribution_sequence,
             "figures": run.get_figure_sequence,
         }
-        for kind, sequences in run.collect_sequence_info("*", skip_last_value=True).items():
+        for kind, sequences in run.collect_sequence_info(tuple(readers), True).items():
             for about in sequences:
                 context = aim.storage.context.Context(about["context"])
                 steps, (values, _, times) = readers[kind](about["name"], context).data.items_list()
@@ -164,7 +159,9 @@ def read_tensorboard(folder):
         readers = {"images": events.Images, "audio": events.Audio, "histograms": events.Histograms}
         for kind, reader in {**readers, "tensors": events.Tensors}.items():
             for name in tags[kind]:
-                found.media[kind, name.removesuffix("/text_summary")] = [x.step for x in reader(name)]
+                found.media[kind, name.removesuffix("/text_summary")] = [
+                    x.step for x in reader(name)
+                ]
 
         def texts(name, events=events, tags=tags):
             tag = f"{name}/text_summary"
