@@ -78,8 +78,9 @@ def assemble(folder: Path, lines: Iterable[records.Record | journal.Damage]) -> 
     header = journal.read_header(folder)
     live = is_live(folder, patience=0.05)
     run = Run(folder, header.run_id, header.name, header.project, header.time)
-    scalars = run.scalars
+    scalars, previous = run.scalars, None
     for record in lines:
+        before, previous = previous, record
         if isinstance(record, journal.Damage):
             run.damage.append(record.message)
             continue
@@ -99,6 +100,8 @@ def assemble(folder: Path, lines: Iterable[records.Record | journal.Damage]) -> 
             run.tags.update(record.values)
         elif isinstance(record, records.Status):
             run.status = record.status
+            if isinstance(before, journal.Damage) and record.status == "running":
+                run.damage.pop()  # Torn by the crash that this resume follows.
         elif isinstance(record, records.Fault):
             run.faults.append(f"{record.source}: {record.message}")
         elif not isinstance(record, records.Header | records.Mark):

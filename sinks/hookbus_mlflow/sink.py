@@ -65,6 +65,8 @@ class MLflowSink:
         from hookbus_mlflow.writer import RunWriter
 
         uri = self._uri or _absolute(f"{_SQLITE}mlflow.db")
+        if isolated or "@" in uri:  # MLflow would print the link with its password.
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         self._client = client = _connect(uri)
         if self._joined is None and "run_id" not in state:
             state["run_id"] = self._find_or_create(run)

@@ -53,8 +53,8 @@ def test_a_failing_sink_warns_once_and_catches_up(hook, tmp_path, caplog):
             if failures:
                 raise failures.pop()
 
-    plain, task, sink = Task(), Task(), Flaky()
-    ignite_rig(plain, tmp_path).fit()
+    ignite_rig(plain := Task(), tmp_path).fit()
+    task, sink = Task(), Flaky()
     bus = train(ignite_rig(task, tmp_path), sinks=[sink], strict=False)
     assert task.weights() == plain.weights()
     assert (len(sink.scalars["train/loss"]), sink.status) == (16, "finished")

@@ -37,9 +37,13 @@ def sink(tracker, folder):
     return hookbus.sink(tracker, **options[tracker])
 
 
-def read(tracker, folder):
-    """Every run that the tracker has under the folder."""
-    return READERS[tracker](Path(folder))
+def everything(name):
+    return True
+
+
+def read(tracker, folder, only=everything):
+    """Every run that the tracker has under the folder. `only` picks metrics by name."""
+    return READERS[tracker](Path(folder), only)
 
 
 def read_one(tracker, folder):
@@ -47,7 +51,7 @@ def read_one(tracker, folder):
     return found
 
 
-def read_mlflow(where):
+def read_mlflow(where, only=everything):
     from mlflow import MlflowClient
 
     uri = where if isinstance(where, str) else f"sqlite:///{where}/mlflow.db"
@@ -61,7 +65,7 @@ def read_mlflow(where):
     for run in client.search_runs(list(experiments)):
         info = run.info
         found = Found(info.run_name, experiments[info.experiment_id], info.status.lower())
-        for name in run.data.metrics:
+        for name in filter(only, run.data.metrics):
             history = client.get_metric_history(info.run_id, name)
             for point in sorted(history, key=lambda point: (point.step, point.timestamp)):
                 found.scalars[name].append((point.step, point.value))
@@ -76,13 +80,15 @@ def read_mlflow(where):
     return runs
 
 
-def read_wandb(folder):
+def read_wandb(folder, only):
     runs = {}
     for file in sorted(folder.glob("wandb/offline-run-*/run-*.wandb")):
         found = runs.setdefault(file.name, Found(raw=[]))
+        found.scalars = defaultdict(list, found.scalars)
         command = [BIN / "wandb", "leet", "inspect", "--json", file]
         for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines():
             _add_wandb_record(found, json.loads(line))
+        found.scalars = {name: found.scalars[name] for name in filter(only, found.scalars)}
         found.files += [path for path in (file.parent / "files").rglob("*") if path.is_file()]
     return list(runs.values())
 
@@ -111,12 +117,22 @@ def _add_wandb_record(found, line):
                 found.times[name].append(row["_timestamp"])
 
 
-def read_aim(folder):
+def index_aim(folder):
+    """Aim lists a run only once it is indexed. hookbus's sink does this itself."""
+    import aim
+    from aim.sdk.index_manager import RepoIndexManager
+
+    repo = aim.Repo(str(folder))
+    for run_hash in repo.list_all_runs():
+        RepoIndexManager.get_index_manager(repo).index(run_hash)
+
+
+def read_aim(folder, only):
     import aim
 
     repo, runs = aim.Repo(str(folder)), []
     for run in repo.iter_runs():
-        found = Found(run.name, run.experiment, run["hookbus"]["status"], raw=run)
+        found = Found(run.name, run.experiment, run.get(("hookbus", "status")), raw=run)
         found.params, found.tags = run[...], set(run.tags)
         found.files = list(run.artifacts)
         readers = {
@@ -128,7 +144,7 @@ def read_aim(folder):
             "figures": run.get_figure_sequence,
         }
         for kind, sequences in run.collect_sequence_info(tuple(readers), True).items():
-            for about in sequences:
+            for about in (each for each in sequences if only(each["name"])):
                 context = aim.storage.context.Context(about["context"])
                 steps, (values, _, times) = readers[kind](about["name"], context).data.items_list()
                 name = "/".join(filter(None, [about["context"].get("subset"), about["name"]]))
@@ -142,18 +158,18 @@ def read_aim(folder):
     return runs
 
 
-def read_tensorboard(folder):
+def read_tensorboard(folder, only):
     from tensorboard.backend.event_processing import event_accumulator
     from tensorboard.plugins.hparams import metadata
 
-    runs, everything = [], event_accumulator.STORE_EVERYTHING_SIZE_GUIDANCE
+    runs, unlimited = [], event_accumulator.STORE_EVERYTHING_SIZE_GUIDANCE
     for file in sorted(folder.glob("runs/**/events.out.tfevents.*")):
         events = event_accumulator.EventAccumulator(
-            str(file), everything, purge_orphaned_data=False
+            str(file), unlimited, purge_orphaned_data=False
         ).Reload()
         found, tags = Found(file.parent.name.rpartition("-")[0], raw=events), events.Tags()
         found.project = file.parent.parent.name
-        for name in tags["scalars"]:
+        for name in filter(only, tags["scalars"]):
             found.scalars[name] = [(point.step, point.value) for point in events.Scalars(name)]
             found.times[name] = [point.wall_time for point in events.Scalars(name)]
         readers = {"images": events.Images, "audio": events.Audio, "histograms": events.Histograms}

@@ -36,6 +36,7 @@ ENDINGS = """
         with bus:
             sys.exit(3)
     if ending == "ctrl-c":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Ignored in background jobs.
         os.setpgid(0, 0)
         os.killpg(0, signal.SIGINT)
         time.sleep(60)

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/demo-installed
+	mkdir -p demo-output
+	cd demo-output && "$(BIN)/python" ../examples/quickstart.py
+	@echo "Those commands are in $(BIN). To have them on your path: source .venv/bin/activate"
+
+test: .venv/dev-installed
+	"$(BIN)/pytest" -n 2 --dist loadfile
+
+lint: .venv/dev-installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+benchmark: .venv/dev-installed
+	"$(BIN)/python" -m benchmarks.speed
+
+.venv/%-installed: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	touch $@

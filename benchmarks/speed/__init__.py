@@ -1,0 +1,1 @@
+"""What logging costs, beside the native integrations. Run `python -m benchmarks.speed`."""

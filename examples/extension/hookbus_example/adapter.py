@@ -1,0 +1,54 @@
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import hookbus
+from hookbus.patching import patch
+from hookbus_example.coach import Coach
+
+
+class CoachAdapter(hookbus.Adapter):
+    framework = "coach"
+
+    @classmethod
+    def accepts(cls, trainer: object) -> bool:
+        return isinstance(trainer, Coach)
+
+    @property
+    def model(self) -> Any:
+        return self.trainer.model
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [self.trainer.optimizer]
+
+    def attach(self, cleanup: ExitStack) -> None:
+        self.trainer.listeners.append(self.relay)
+        cleanup.callback(self.trainer.listeners.remove, self.relay)
+        patch(cleanup, self.trainer, "fit", self.around_fit)
+
+    def around_fit(self, fit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self.events.ending_fit():
+            self.events.fit_start()
+            fit(*args, **kwargs)
+
+    def relay(self, event: str, value: Any) -> None:
+        if event == "epoch":
+            self.events.epoch_start(value)
+        elif event == "batch":
+            self.events.batch_start(value)
+        elif event == "loss":
+            self.events.record(value)
+            self.events.batch_end()
+            self.trainer.halt = self.stopping
+        elif event == "checking":
+            self.events.evaluation_start("val")
+        elif event == "checked":
+            self.events.evaluation_end(complete=True)
+
+    def run_quietly(self, feed: Any, undo: Any, /, loader: Any) -> None:
+        undo.keep(self.model, *self.optimizers)
+        undo.keep_attributes(self.trainer)
+        self.trainer.listeners = []
+        with self.listening():
+            self.trainer.fit(feed(loader))

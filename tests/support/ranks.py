@@ -1,0 +1,185 @@
+"""What each rank runs in the distributed tests: `ranks.py SCENARIO...`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lightning import LightningModule
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import hookbus
+from hookbus.testing import Task
+from support import rigs
+from support.sinks import file_sink
+
+SHARED = Path(os.environ["SHARED"])
+
+
+def note(name, value):
+    (SHARED / f"{name}-{dist.get_rank()}.json").write_text(json.dumps(value))
+
+
+def halved_task():
+    """Each rank gets half of each batch, so the mean over ranks is one process's loss."""
+    task = Task(noisy=False)
+    task.batch_size = 4
+    task.train_loader = DataLoader(task.train_loader.dataset, 4)
+    return task
+
+
+def sampled_task():
+    task = halved_task()
+    data = task.train_loader.dataset
+    task.train_loader = DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))
+    return task
+
+
+def new_bus(name, *plugins, strict=True):
+    sinks = [file_sink(SHARED / f"{name}.jsonl")]
+    return hookbus.Bus(
+        sinks, [hookbus.Watch(8), *plugins], name=name, config={"a": 1}, strict=strict
+    )
+
+
+def search_and_fit(name, rig, bus=None):
+    options = {"budget": 60, "progress": False, **rig.wrap_options}
+    result = hookbus.find_lr(rig.trainer, *rig.fit_args, **options)
+    note(name, [result.suggestion, repr(result.history)])
+    with bus or new_bus(name) as bus:
+        bus.wrap(rig.trainer, **rig.wrap_options)
+        rig.fit()
+
+
+def ddp():
+    bus = new_bus("ddp")
+    bus.log_params({"before": "the process group"})
+    dist.init_process_group("gloo")
+    task = sampled_task()
+    task.model = DistributedDataParallel(task.model)
+    search_and_fit("ddp", rigs.torch_rig(task, Path()), bus)
+
+
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    task = sampled_task()
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (task.model[0], task.model[2], task.model):
+        fully_shard(module, mesh=mesh)
+    search_and_fit("fsdp", rigs.torch_rig(task, Path()))
+
+
+def lopsided():
+    """A bus on one rank only, each way round, and then a plugin that fails on one rank."""
+
+    class FailsOnOne:
+        @hookbus.hookimpl
+        def step_end(self, loop):
+            loop.bus.log({f"only_{dist.get_rank()}": 1})
+            assert dist.get_rank() == 0
+
+    for name, ranks in (("on-zero", [0]), ("on-one", [1]), ("failing", [0, 1])):
+        task = sampled_task()
+        task.model = DistributedDataParallel(task.model)
+        rig = rigs.torch_rig(task, Path())
+        if dist.get_rank() in ranks:
+            with new_bus(name, FailsOnOne(), strict=False) as bus:
+                bus.wrap(rig.trainer)
+                rig.fit()
+        else:
+            rig.fit()
+
+
+def one_diverges():
+    task = sampled_task()
+    task.model, healthy, calls = DistributedDataParallel(task.model), task.loss, []
+
+    def loss(*pair):
+        calls.append(1)
+        return healthy(*pair) + (float("inf") if dist.get_rank() == 1 and len(calls) > 30 else 0)
+
+    task.loss = loss
+    rig = rigs.torch_rig(task, Path())
+    result = hookbus.find_lr(rig.trainer, *rig.fit_args, num_iter=50, start_lr=1e-3, progress=False)
+    note("one_diverges", [len(calls), result.suggestion])
+
+
+def ignite():
+    import ignite.distributed as idist
+
+    task = halved_task()
+    task.train_loader = idist.auto_dataloader(
+        task.train_loader.dataset, batch_size=8, shuffle=False
+    )
+    task.model = idist.auto_model(task.model)
+    search_and_fit("ignite", rigs.ignite_rig(task, Path()))
+
+
+def transformers():
+    search_and_fit("transformers", rigs.transformers_rig(halved_task(), Path()))
+
+
+def fastai():
+    import fastai.distributed
+    from fastai.data.load import DataLoader
+
+    task = Task(noisy=False)
+    task.train_loader, task.val_loader = (
+        DataLoader(loader.dataset, bs=4) for loader in (task.train_loader, task.val_loader)
+    )
+    rig = rigs.fastai_rig(task, Path())
+    with rig.trainer.added_cbs(fastai.distributed.DistributedTrainer(sync_bn=False, cpu=True)):
+        search_and_fit("fastai", rig)
+
+
+class Module(rigs.Steps, LightningModule):
+    pass
+
+
+def lightning(strategy="ddp"):
+    task, name = halved_task(), f"lightning-{strategy}"
+    module, bus = Module(task), new_bus(name)
+    trainer = rigs.lightning_trainer(task, Path(), strategy=strategy, devices=2)
+    with bus:
+        bus.log_params({"before": "the launch"})
+        if strategy == "ddp":
+            result = hookbus.find_lr(trainer, module, task.train_loader, budget=60, progress=False)
+            note(name, [result.suggestion, repr(result.history)])
+        bus.wrap(trainer).fit(module, task.train_loader, task.val_loader)
+        bus.log({"after": 1})
+
+
+def lightning_spawn():
+    lightning("ddp_spawn")
+
+
+def lightning_fork():
+    lightning("ddp_fork")
+
+
+def late_rank(rank, port):
+    """No variable says which rank this is until the process group exists."""
+    bus = new_bus("late")
+    bus.log_params({"before": "the process group"})
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    task = sampled_task()
+    task.model = DistributedDataParallel(task.model)
+    rig = rigs.torch_rig(task, Path())
+    bus.wrap(rig.trainer)
+    rig.fit()
+
+
+def spawned():
+    torch.multiprocessing.spawn(late_rank, (os.environ["PORT"],), nprocs=2)
+
+
+if __name__ == "__main__":
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # As on machines that share no disk.
+        os.makedirs(f"rank{os.environ['RANK']}")
+        os.chdir(f"rank{os.environ['RANK']}")
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()

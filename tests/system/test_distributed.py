@@ -1,0 +1,131 @@
+"""Real two-rank gloo runs on loopback."""
+
+import json
+import sys
+
+import pytest
+
+import hookbus
+from hookbus import distributed
+from hookbus.testing import Task, assert_same_stream
+from support import processes, rigs
+from support.runs import stream, train
+from support.sinks import delivered_steps
+
+SCRIPT = processes.TESTS / "support" / "ranks.py"
+ENVIRONMENT = {"ACCELERATE_USE_CPU": "true", "MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.fixture(scope="module")
+def torchrun(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    launch = [
+        processes.BIN / "torchrun",
+        "--nproc-per-node=2",
+        f"--master-port={processes.free_port()}",
+    ]
+    scenarios = ["ddp", "fsdp", "lopsided", "one_diverges", "ignite", "transformers", "fastai"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        processes.command(
+            [*launch, "--master-addr=127.0.0.1", SCRIPT, *scenarios],
+            SHARED=str(folder),
+            **ENVIRONMENT,
+        )
+    return folder
+
+
+def named(folder, name):
+    (run,) = (
+        run for run in map(hookbus.read_run, folder.glob("**/.hookbus/2*")) if run.name == name
+    )
+    return run
+
+
+def notes(folder, name):
+    return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def assert_one_run_with_each_point_once(folder, name):
+    run = named(folder, name)
+    assert (run.status, run.faults, run.params["a"]) == ("finished", [], 1)
+    assert run.scalars["train/loss"].steps == list(range(1, 17))
+    assert any(key.endswith("0.weight/norm") for key in run.scalars)
+    assert not any("module" in key for key in run.scalars)
+    assert max(delivered_steps(folder / f"{name}.jsonl")) == 16
+    return run
+
+
+def assert_same_as_one_process(run, folder):
+    alone = stream(train(rigs.torch_rig(Task(noisy=False), folder), hookbus.Watch(8)))
+    found = {name.replace("/net.", "/"): points for name, points in stream(run).items()}
+    compared = [
+        name
+        for name in alone
+        if name.startswith(("train/", "grad", "weights/")) and "mean" not in name
+    ]
+    assert_same_stream(
+        {name: found[name] for name in compared}, {name: alone[name] for name in compared}
+    )
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "ignite", "transformers", "fastai"])
+def test_torchrun_gives_one_run_and_one_suggestion(torchrun, name, tmp_path):
+    run = assert_one_run_with_each_point_once(torchrun, name)
+    first, second = notes(torchrun, name)
+    assert first == second
+    assert not list((torchrun / "rank1").glob("**/*.*"))
+    if name in ("ddp", "fsdp", "ignite"):  # The others deal batches to the ranks in their own way.
+        assert_same_as_one_process(run, tmp_path)
+
+
+def test_sharded_histograms_cover_the_whole_parameter(torchrun):
+    histograms = [x for x in named(torchrun, "fsdp").media if x.name == "weights/0.weight"]
+    assert [sum(histogram.counts) for histogram in histograms] == [96, 96]
+
+
+def test_a_bus_or_a_failure_on_one_rank_never_deadlocks(torchrun, tmp_path):
+    alone, failing = named(torchrun, "on-zero"), named(torchrun, "failing")
+    assert alone.scalars["train/loss"].steps == list(range(1, 17))
+    assert "ranks [1] sent nothing" in alone.faults[0]
+    assert "only_0" in failing.scalars and "only_1" not in failing.scalars
+    assert_same_as_one_process(failing, tmp_path)
+
+
+def test_when_one_rank_diverges_both_stop_on_the_same_step(torchrun):
+    first, second = notes(torchrun, "one_diverges")
+    assert first == second and first[0] == 31
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_lightnings_own_launchers(strategy, tmp_path):
+    scenario = strategy.replace("ddp", "lightning")
+    processes.command([sys.executable, SCRIPT, scenario], SHARED=str(tmp_path), **ENVIRONMENT)
+    assert len(list(tmp_path.glob(".hookbus/2*"))) == 1
+    run = assert_one_run_with_each_point_once(tmp_path, f"lightning-{strategy}")
+    assert (run.scalars["after"].steps, run.params["before"]) == ([16], "the launch")
+    if strategy == "ddp":
+        first, second = notes(tmp_path, "lightning-ddp")
+        assert first == second
+
+
+def test_a_rank_that_is_known_only_later_leaves_no_run(tmp_path):
+    port = str(processes.free_port())
+    processes.command([sys.executable, SCRIPT, "spawned"], SHARED=str(tmp_path), PORT=port)
+    assert len(list(tmp_path.glob(".hookbus/2*"))) == 1
+    assert_same_as_one_process(assert_one_run_with_each_point_once(tmp_path, "late"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("variables", "lead"),
+    [
+        ({"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "0"}, False),
+        ({"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}, True),
+        ({"WORLD_SIZE": "2", "NODE_RANK": "1", "LOCAL_RANK": "0"}, False),
+        ({"RANK": "3"}, True),
+    ],
+)
+def test_the_global_rank_decides(variables, lead, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert distributed.is_lead() is lead
