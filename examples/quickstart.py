@@ -13,7 +13,7 @@ from functools import partial
 import lightning
 import torch
 from fastai.basics import DataLoaders, Learner, accuracy
-from fastai.callback import schedule  # noqa: F401  Gives Learner its fit_one_cycle.
+from fastai.callback import progress, schedule  # noqa: F401  These add methods to Learner.
 from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import Accuracy, Loss
 from sklearn.datasets import load_digits
@@ -51,7 +51,7 @@ def with_fastai(bus: hookbus.Bus) -> None:
     loaders = DataLoaders(train_loader, val_loader)
     learn = bus.wrap(Learner(loaders, new_model(), cross_entropy, metrics=accuracy))
     find_lr(learn).apply()
-    with learn.no_logging():
+    with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(EPOCHS)
 
 

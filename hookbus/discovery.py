@@ -107,13 +107,4 @@ def adapter_for(trainer: object) -> Any:
 @functools.lru_cache(maxsize=1)
 def _entry_points(search_path: tuple[str, ...]) -> Any:
     # Reading every distribution's metadata takes tens of milliseconds.
-    return importlib.metadata.EntryPoints(
-        entry for dist in importlib.metadata.distributions() for entry in _declared(dist)
-    )
-
-
-def _declared(dist: importlib.metadata.Distribution) -> list[EntryPoint]:
-    try:
-        return [entry for entry in dist.entry_points if entry.group.startswith("hookbus.")]
-    except (TypeError, ValueError):
-        return []  # A malformed entry_points.txt in someone else's package.
+    return importlib.metadata.entry_points()

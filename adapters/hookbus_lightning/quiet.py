@@ -36,9 +36,12 @@ def second_trainer(
     # The copy has the user's devices and precision, and shares the launcher of the other ranks.
     strategy = copy.copy(trainer.strategy)
     strategy.optimizers, strategy.lr_scheduler_configs = [], []
+    if hasattr(strategy, "parallel_devices"):
+        strategy.parallel_devices = None  # Lightning refuses these beside an accelerator object.
+    on_cpu = trainer.strategy.root_device.type == "cpu"
     second = lightning.Trainer(
         strategy=strategy,
-        devices=trainer.device_ids if strategy.root_device.type != "cpu" else trainer.num_devices,
+        devices=trainer.num_devices if on_cpu else trainer.device_ids,
         num_nodes=trainer.num_nodes,
         # For modules that use `self.logger` in their step.
         logger=importlib.import_module(f"{lightning.__name__}.loggers.logger").DummyLogger(),

@@ -56,6 +56,7 @@ def render(runs: Sequence[Run]) -> str:
     sections: dict[str, list[_Card]] = {title: [] for title in _ORDER}
     for title, card in (*_curves(runs), *_media(runs)):
         sections[title].append(card)
+    sections["Rate search"].sort(key=lambda card: card.name != "lr_find/plot")
     names = dict.fromkeys(name for run in runs for name in run.params)
     params = {n: [shorten(str(run.params.get(n, "")), 2000) for run in runs] for n in names}
     return environment.get_template("page.html").render(

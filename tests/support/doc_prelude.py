@@ -3,6 +3,7 @@
 import lightning
 import torch
 
+import hookbus  # noqa: F401
 from hookbus.testing import Task
 from support import rigs
 

@@ -127,6 +127,11 @@ def fastai():
     import fastai.distributed
     from fastai.data.load import DataLoader
 
+    def broadcast(self, values, rank):  # fastai's own moves them to a GPU first.
+        dist.broadcast(shared := torch.LongTensor(values), rank)
+        return shared.tolist()
+
+    fastai.distributed.DistributedDL._broadcast = broadcast
     task = Task(noisy=False)
     task.train_loader, task.val_loader = (
         DataLoader(loader.dataset, bs=4) for loader in (task.train_loader, task.val_loader)

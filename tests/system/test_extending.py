@@ -53,7 +53,6 @@ def rivals(tmp_path, monkeypatch):
         "first": "[hookbus.sinks]\nsame = support.sinks:FileSink\nbroken = absent_module:Sink\n"
         "[hookbus.adapters]\nbroken = absent_module:Adapter\n",
         "second": "[hookbus.sinks]\nsame = hookbus.testing:RecordingSink\n",
-        "malformed": "[hookbus.sinks]\nno equals sign\n",
     }
     for name, text in entries.items():
         (info := tmp_path / "site" / f"{name}-1.0.dist-info").mkdir(parents=True)

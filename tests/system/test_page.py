@@ -44,9 +44,10 @@ def test_two_runs_show_everything_and_text_stays_text(tmp_path):
         )
         page.wait_for_function("document.querySelector('audio').duration === 1")
         assert page.locator("pre").first.text_content() == HOSTILE
-        assert page.locator("details", has_text="Params that differ").locator(
-            "td"
-        ).all_text_contents() == ["0.1", "0.01"]
+        assert (
+            page.locator("details", has_text="Params that differ").locator("td").all_text_contents()
+            == ["0.1", "0.01"] * 2
+        )
 
 
 def test_a_hundred_thousand_steps_stay_small_and_keep_their_spike():
