@@ -1,8 +1,10 @@
 """The `hookbus` command."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +120,8 @@ def sync(
 @_json_flag
 def plugins(as_json: bool) -> None:
     """List adapters, sinks and plugins, and say why any cannot load."""
-    found = list(inventory())
+    with contextlib.redirect_stdout(sys.stderr):  # Some packages print as they are imported.
+        found = list(inventory())
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(item) for item in found], indent=1))
         return

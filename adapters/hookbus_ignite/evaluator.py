@@ -60,8 +60,10 @@ class Evaluator:
             self._loop.events.record(metrics=output)
             if "y_pred" in output:
                 output = {"predictions": output["y_pred"], "ground_truths": output.get("y")}
-        elif (
-            isinstance(output, tuple | list) and len(output) == 2 and getattr(output[0], "ndim", 0)
-        ):
+        elif isinstance(output, tuple | list) and len(output) == 2 and _is_batched(output[0]):
             output = {"predictions": output[0], "ground_truths": output[1]}
         self._loop.events.batch_end(output)
+
+
+def _is_batched(value: object) -> bool:
+    return getattr(value, "ndim", 0) > 0

@@ -7,6 +7,11 @@ from pathlib import Path
 from typing import Any
 
 Log = Callable[[dict[str, float], int], object]
+_AIM_METRICS_ONLY = {
+    "capture_terminal_logs": False,
+    "system_tracking_interval": None,
+    "log_system_params": False,  # It needs pkg_resources, which setuptools no longer has.
+}
 
 
 def mlflow_uri(folder: Path) -> str:
@@ -32,7 +37,7 @@ def direct(tracker: str, folder: Path) -> Iterator[tuple[Log, Any]]:
     elif tracker == "aim":
         import aim
 
-        run = aim.Run(repo=str(folder), capture_terminal_logs=False, system_tracking_interval=None)
+        run = aim.Run(repo=str(folder), **_AIM_METRICS_ONLY)
         yield lambda values, step: run.track(values, step=step), run
         run.close()
     else:
@@ -56,7 +61,7 @@ def lightning_logger(tracker: str, folder: Path) -> Any:
     if tracker == "aim":
         from aim.pytorch_lightning import AimLogger
 
-        return AimLogger(str(folder), capture_terminal_logs=False, system_tracking_interval=None)
+        return AimLogger(str(folder), **_AIM_METRICS_ONLY)
     return loggers.TensorBoardLogger(folder / "runs")
 
 
@@ -68,7 +73,7 @@ def ignite_logger(tracker: str, folder: Path) -> Any:
     if tracker == "aim":
         from aim.pytorch_ignite import AimLogger
 
-        return AimLogger(str(folder), capture_terminal_logs=False, system_tracking_interval=None)
+        return AimLogger(str(folder), **_AIM_METRICS_ONLY)
     if tracker == "tensorboard":
         return handlers.TensorboardLogger(new_log_dir(folder))
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = str(tracker == "mlflow-async")
