@@ -16,7 +16,7 @@ from hookbus.errors import SetupError
 from hookbus.events import Events
 from hookbus.loop import Checkpoints, MakeFeed, Phase, Values
 from hookbus.snapshot import Snapshot
-from hookbus.tensors import HostCopy, is_tensor
+from hookbus.tensors import HostCopy, all_floats, is_tensor
 
 if TYPE_CHECKING:
     from hookbus.bus import Bus
@@ -176,18 +176,19 @@ class Adapter(ABC):
             self.bus.session.fault(source, error)
 
     def log_later(self, values: Values, finish: Callable[[dict[str, Any], int], Values]) -> None:
-        copies = {
-            k: HostCopy(v) for k, v in values.items() if type(v) is not float and is_tensor(v)
-        }
-        arrived = dict(values)
+        recorder = self.bus.session.recorder
+        if recorder.writer is None:
+            return
+        arrived, copies = dict(values), {}
+        if not all_floats(arrived):
+            copies = {name: HostCopy(value) for name, value in arrived.items() if is_tensor(value)}
 
         def build(step: int, time: float) -> Any:
-            arrived.update({name: copy.result() for name, copy in copies.items()})
+            for name, copy in copies.items():
+                arrived[name] = copy.result()
             return Entry(finish(arrived, step)).records(step, time, recorder.writer)
 
-        recorder = self.bus.session.recorder
-        if recorder.writer is not None:
-            recorder.submit(build, list(copies.values()))
+        recorder.submit(build, [*copies.values()], from_plugin=True)
 
     def log_gathered(
         self, topic: str, values: Values, finish: Callable[[list[dict[str, Any]], int], Values]
@@ -201,7 +202,7 @@ class Adapter(ABC):
             return Entry(finish(gathered.result(), step)).records(step, time, recorder.writer)
 
         if recorder.writer is not None:
-            recorder.submit(build, [gathered])
+            recorder.submit(build, [gathered], from_plugin=True)
 
     def __getstate__(self) -> dict[str, Any]:
         # For ranks that are spawned with a pickle of the trainer.

@@ -241,12 +241,13 @@ class Events:
             numbers = self._window.take()
         loop.loss = numbers.pop(_LOSS, None)
         marker, position = self._marker, loop.position() or self._batches
-        recorder.doubt = doubt
+        recorder.doubt, recorder.in_step_end = doubt, True
         try:
-            recorder.submit(lambda step, time: marker.advance(position, step, time))
+            if not (recorder.idle and marker.keeps_pace(position)):
+                recorder.submit(lambda step, time: marker.advance(position, step, time))
             self._hook.step_end(loop=loop, metrics=numbers)
         finally:
-            recorder.doubt = None
+            recorder.end_step()
 
     def update_start(self, optimizer: Any, overflow: Any = None, grad_scale: Any = 1.0) -> None:
         """Called for you with a torch optimizer. `overflow` is a flag that is still on its GPU."""

@@ -1,6 +1,5 @@
 """The counters of a run, and how a resumed run or a restored checkpoint gets them back."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,10 +58,7 @@ def _stretches(folder: Path) -> Iterator[tuple[records.Mark, int, int]]:
 
 
 def _is_update(record: object) -> TypeGuard[records.Scalars]:
-    # Each update logs its epoch, and that is how its step is told from one given by the user.
-    return isinstance(record, records.Scalars) and math.isfinite(
-        record.values.get("epoch", math.nan)
-    )
+    return isinstance(record, records.Scalars) and record.update and "epoch" in record.values
 
 
 class Marker:
@@ -74,9 +70,16 @@ class Marker:
         self._position = position
         self._stride = 0
 
+    def keeps_pace(self, position: int) -> bool:
+        """Move on to `position`, unless that needs a mark."""
+        if (position - self._position or 1) != self._stride:
+            return False
+        self._position = position
+        return True
+
     def advance(self, position: int, step: int, time: float) -> list[records.Record]:
-        stride, self._position = max(position - self._position, 1), position
-        if stride == self._stride:
+        if self.keeps_pace(position):
             return []
-        self._stride = stride
+        stride = self._stride = max(position - self._position, 1)
+        self._position = position
         return [records.Mark(self._fit, self._first_epoch, position, stride, step=step, time=time)]

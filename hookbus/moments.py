@@ -14,17 +14,21 @@ from hookbus.tensors import is_remote
 
 SAMPLE = 2**15
 """Values that a larger tensor's histogram is drawn from."""
-_CHUNK = 2**17
-"""Values that are converted at a time on the host: a float64 megabyte, which stays in cache."""
+_CHUNK = 2**16
+"""Values that are converted at a time on the host: half a megabyte, which stays in cache."""
 _DEVICE_CHUNKS = 16
 _FIELDS = 6
 """A chunk's finite count, minimum, maximum, scale, scaled mean and scaled squared deviations."""
+
+Part = tuple[NDArray[Any], list[list[float]], bool]
+"""One shard's sample, its rows, and whether it is sparse."""
 
 
 def measure(tensor: Any, scale: Any = 1.0, histogram: bool = True) -> tuple[Any, Any]:
     """A row of moments for each chunk, and a sample of values, of `tensor / scale`.
 
-    On a GPU both are tensors, and nothing here waits for them.
+    On a GPU both are tensors, and nothing here waits for them. On the host, the sample of a
+    small tensor is a view of it.
     """
     flat, zeros = _flatten(tensor)
     if is_remote(flat):
@@ -47,8 +51,8 @@ def measure(tensor: Any, scale: Any = 1.0, histogram: bool = True) -> tuple[Any,
     if not histogram:
         return rows, np.empty(0)
     picked = values if len(flat) <= SAMPLE else values[_positions(len(flat))]
-    sample = picked.astype(np.float64) if native else picked.double().numpy()
-    return rows, sample if factor == 1 else sample / factor
+    sample = picked if native else picked.float().numpy()
+    return rows, sample if factor == 1 else np.divide(sample, factor, dtype=np.float64)
 
 
 def _flatten(tensor: Any) -> tuple[Any, int]:
@@ -67,14 +71,12 @@ def _flatten(tensor: Any) -> tuple[Any, int]:
     return tensor.reshape(-1), zeros
 
 
-_OFFSETS = np.random.default_rng(0).random(SAMPLE)
+_PLACES = (np.arange(SAMPLE) + np.random.default_rng(0).random(SAMPLE)) / SAMPLE
+"""One random place in each of `SAMPLE` equal stretches, from a generator of our own."""
 
 
 def _positions(count: int) -> NDArray[np.intp]:
-    """One random place in each of `SAMPLE` equal stretches, from a generator of our own."""
-    positions: NDArray[np.intp] = ((np.arange(SAMPLE) + _OFFSETS) * (count / SAMPLE)).astype(
-        np.intp
-    )
+    positions: NDArray[np.intp] = (_PLACES * count).astype(np.intp)
     return positions
 
 
@@ -155,19 +157,23 @@ def is_sparse(tensor: Any) -> bool:
 
 
 def histogram(
-    moments: Moments, parts: Sequence[tuple[NDArray[Any], Any, bool]], bins: int
+    moments: Moments, parts: Sequence[Part], bins: int, nonfinite: int
 ) -> tuple[list[int], float, float]:
-    """Counts that add up to the finite count, from each shard's sample, rows and sparseness."""
+    """Counts that add up to the finite count, and the range that they cover."""
     low, high = bin_range(moments.min, moments.max)
     shares = np.zeros(bins)
     for sample, rows, sparse in parts:
         if sparse:  # Its last row stands for the zeros that are not stored.
             *rows, zeros = rows
             shares += count_bins(np.zeros(1), low, high, bins) * zeros[0]
-        finite = sample[np.isfinite(sample)]
+        finite = sample[np.isfinite(sample)] if nonfinite else sample
         if finite.size:
-            shares += count_bins(finite, low, high, bins) * (sum(r[0] for r in rows) / finite.size)
+            counts = count_bins(finite, low, high, bins)
+            if len(parts) == 1 and finite.size == moments.count:
+                return counts.tolist(), low, high
+            shares += counts * (sum(row[0] for row in rows) / finite.size)
     if not shares.any():  # The few finite values all escaped the sample.
         shares += count_bins(np.array([moments.mean]), low, high, bins)
-    totals = np.rint(shares.cumsum() * (moments.count / shares.sum()))
-    return np.diff(totals, prepend=0).astype(int).tolist(), low, high
+    totals = np.rint(shares.cumsum() * (moments.count / shares.sum())).astype(int)
+    totals[1:] -= totals[:-1].copy()
+    return totals.tolist(), low, high

@@ -34,11 +34,12 @@ def checked_optimizers(given: Any) -> list[Any]:
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     groups = []
     for group in optimizer.param_groups:
-        settings = {k: v for k, v in group.items() if k not in _NOT_SETTINGS}
+        settings = group.copy()
+        for name in _NOT_SETTINGS.intersection(group):
+            del settings[name]
         for index, beta in enumerate(group.get("betas", ()), 1):
-            settings["momentum" if index == 1 and "momentum" not in group else f"beta{index}"] = (
-                beta
-            )
+            name = "momentum" if index == 1 and "momentum" not in group else f"beta{index}"
+            settings[name] = beta
         groups.append(settings)
     return groups
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hookbus.journal import Writer
-from hookbus.records import Record
+from hookbus.records import Record, Scalars
 from hookbus.tensors import Pending
 
 Build = Callable[[int, float], Iterable[Record]]
@@ -24,6 +24,9 @@ class Doubt:
     complete: bool = False
     skipped: bool = False
 
+    def ready(self) -> bool:
+        return self.complete and all(flag.ready() for flag in self.overflows)
+
 
 @dataclass
 class _Entry:
@@ -32,7 +35,11 @@ class _Entry:
     step: int
     time: float
     at_current_step: bool
+    update: bool
     doubt: Doubt | None
+
+    def ready(self) -> bool:
+        return all(value.ready() for value in self.waits)
 
 
 class Recorder:
@@ -43,7 +50,10 @@ class Recorder:
         self.step = 0
         self.doubt: Doubt | None = None
         """While set, records belong to this update, and are dropped if it was skipped."""
+        self.in_step_end = False
+        """While set, the scalars of plugins make one line, which `end_step` writes."""
         self.lock = threading.RLock()
+        self._shared: Scalars | None = None
         self._queue: deque[_Entry | Doubt] = deque()
         self._on_fault = on_fault
 
@@ -54,20 +64,30 @@ class Recorder:
     def add(self, record: Record) -> None:
         """Journal a record now, ahead of any that are waiting."""
         with self.lock:
-            if self.writer is not None:
-                try:
-                    self.writer.append(record)
-                except OSError as error:
-                    self._on_fault("the disk", error)
+            self._write_shared()
+            self._append(record)
 
-    def submit(self, build: Build, waits: Sequence[Pending] = (), step: int | None = None) -> None:
+    def submit(
+        self,
+        build: Build,
+        waits: Sequence[Pending] = (),
+        step: int | None = None,
+        from_plugin: bool = False,
+    ) -> None:
         with self.lock:
             at = self.step if step is None else step
+            update = from_plugin and self.in_step_end
             if waits or self._queue:
-                self._queue.append(_Entry(waits, build, at, time.time(), step is None, self.doubt))
+                entry = _Entry(waits, build, at, time.time(), step is None, update, self.doubt)
+                self._queue.append(entry)
                 self.drain()
             else:
-                self._write(build, at, time.time())
+                self._write(build, at, time.time(), update)
+
+    def end_step(self) -> None:
+        with self.lock:
+            self.in_step_end, self.doubt = False, None
+            self._write_shared()
 
     def suspect(self, doubt: Doubt) -> None:
         """Hold later records until it is known whether the current step took place."""
@@ -76,19 +96,13 @@ class Recorder:
 
     def drain(self, wait: bool = False) -> None:
         with self.lock:
-            while self._queue:
-                head = self._queue[0]
+            while self._queue and (wait or self._queue[0].ready()):
+                head = self._queue.popleft()
                 if isinstance(head, Doubt):
-                    if not (wait or (head.complete and all(o.ready() for o in head.overflows))):
-                        return
-                    self._queue.popleft()
                     self._settle(head)
-                elif wait or all(value.ready() for value in head.waits):
-                    self._queue.popleft()
-                    if head.doubt is None or not head.doubt.skipped:
-                        self._write(head.build, head.step, head.time)
-                else:
-                    return
+                elif head.doubt is None or not head.doubt.skipped:
+                    self._write(head.build, head.step, head.time, head.update)
+            self._write_shared()
 
     def _settle(self, doubt: Doubt) -> None:
         doubt.skipped = not doubt.certain and all(flag.result().any() for flag in doubt.overflows)
@@ -98,11 +112,30 @@ class Recorder:
                 if isinstance(entry, _Entry) and entry.at_current_step:
                     entry.step -= 1
 
-    def _write(self, build: Build, step: int, when: float) -> None:
+    def _write(self, build: Build, step: int, when: float, update: bool) -> None:
         try:
             for record in build(step, when):
-                self.add(record)
+                line = self._shared
+                if not update or type(record) is not Scalars:
+                    self.add(record)
+                elif line and line.step == step and line.values.keys().isdisjoint(record.values):
+                    line.values.update(record.values)
+                else:
+                    self._write_shared()
+                    self._shared = Scalars(record.values, True, step=step, time=when)
         except OSError as error:
             self._on_fault("the disk", error)
         except Exception as error:
             self._on_fault("a logged value", error)
+
+    def _write_shared(self) -> None:
+        if self._shared is not None:
+            record, self._shared = self._shared, None
+            self._append(record)
+
+    def _append(self, record: Record) -> None:
+        if self.writer is not None:
+            try:
+                self.writer.append(record)
+            except OSError as error:
+                self._on_fault("the disk", error)

@@ -27,6 +27,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
 
 class Scalars(Record, frozen=True, tag="scalars"):
     values: dict[str, float]
+    update: bool = False
+    """Logged by plugins as an update ended, so `step` is the run's own count."""
 
 
 class Params(Record, frozen=True, tag="params"):

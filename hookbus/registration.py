@@ -79,9 +79,9 @@ def _check(manager: pluggy.PluginManager, plugin: object, known: list[str]) -> N
 
 
 def _guard(function: Callable[..., Any], source: str, on_fault: OnFault) -> Callable[..., Any]:
-    def guarded(*args: Any) -> None:
+    def guarded(*args: Any, **kwargs: Any) -> None:
         try:
-            function(*args)
+            function(*args, **kwargs)
         except Exception as error:
             on_fault(source, error)
 
@@ -91,9 +91,9 @@ def _guard(function: Callable[..., Any], source: str, on_fault: OnFault) -> Call
 def _guard_wrapper(
     function: Callable[..., Any], source: str, on_fault: OnFault
 ) -> Callable[..., Any]:
-    def guarded(*args: Any) -> Generator[None, Any, Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
         try:
-            wrapper = function(*args)
+            wrapper = function(*args, **kwargs)
             next(wrapper)
         except Exception as error:
             on_fault(source, error)

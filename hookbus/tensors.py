@@ -18,6 +18,14 @@ class Pending(Protocol):
         """The value, after waiting for it if need be."""
 
 
+_FLOAT, _STR = frozenset({float}), frozenset({str})
+
+
+def all_floats(values: Mapping[Any, Any]) -> bool:
+    """Whether these are plain floats under plain names, which need no look one by one."""
+    return _FLOAT.issuperset(map(type, values.values())) and _STR.issuperset(map(type, values))
+
+
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -73,13 +81,15 @@ def as_number(value: Any) -> Any:
     if type(value) is float:
         return value
     if is_tensor(value):
-        if value.numel() != 1 or value.is_complex():
+        if value.numel() != 1:
             return None
         if is_sharded(value):
             value = value.to_local()
-        if is_remote(value):
-            return value.detach().reshape(()).to(sys.modules["torch"].float64, copy=True)
-        return float(value.item())
+        if not is_remote(value):
+            return None if type(number := value.item()) is complex else float(number)
+        if value.is_complex():
+            return None
+        return value.detach().reshape(()).to(sys.modules["torch"].float64, copy=True)
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
@@ -89,18 +99,15 @@ def as_number(value: Any) -> Any:
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The single numbers in a mapping. Nested names are joined with slashes."""
+    if not prefix and all_floats(values):
+        return dict(values)
     found = {}
     for name, value in values.items():
-        if type(value) is float or (value := _number_or_mapping(value)) is not None:
-            if type(value) is dict:
-                found.update(numbers_in(value, f"{prefix}{name}/"))
-            else:
-                found[f"{prefix}{name}"] = value
+        if (number := as_number(value)) is not None:
+            found[f"{prefix}{name}"] = number
+        elif isinstance(value, Mapping):
+            found.update(numbers_in(value, f"{prefix}{name}/"))
     return found
-
-
-def _number_or_mapping(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else as_number(value)
 
 
 def batch_size(batch: Any) -> int | None:

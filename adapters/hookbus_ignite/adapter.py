@@ -124,7 +124,7 @@ class IgniteAdapter(Adapter):
     def _record(self, output: Any) -> None:
         if type(output) is float:
             self.events.record(output)
-        elif isinstance(output, Mapping):
+        elif isinstance(output, (dict, Mapping)):
             self.events.record(metrics=output)
         elif isinstance(output, tuple | list):
             numbers = [x for x in output if isinstance(x, float) or getattr(x, "ndim", 1) == 0]

@@ -80,9 +80,8 @@ def watch(rounds: int) -> Rows:
                     writer.add_histogram(key, tensor)
 
             calls = {"wandb": with_wandb, "tensorboard": with_tensorboard, "hookbus": step}
-            times = alternate(
-                {who: partial(seconds, call) for who, call in calls.items()}, rounds + 2
-            )
+            timers = {who: partial(seconds, call) for who, call in calls.items()}
+            times = alternate(timers, rounds + 2, writer.flush)
             tracemalloc.start()  # On the host, Watch works in NumPy, which tracemalloc sees.
             step()
             peak = tracemalloc.get_traced_memory()[1]
@@ -127,8 +126,10 @@ def media(rounds: int) -> Rows:
         }
         for name, data in inputs.items():
             calls = images if name.startswith("Image") else clips
+            for call in calls.values():
+                call(data)  # Each imports its encoder on first use.
             timers = {who: partial(seconds, partial(call, data), 5) for who, call in calls.items()}
-            times = alternate(timers, rounds + 2)
+            times = alternate(timers, rounds + 2, runs["tensorboard"].flush)
             ours = times.pop("hookbus")
             best = min(times, key=lambda who: statistics.median(times[who]))
             yield name, f"{best}, {ms(times[best])}", ms(ours), ratio(times[best], ours)
@@ -137,7 +138,7 @@ def media(rounds: int) -> Rows:
 def plugins(rounds: int) -> Rows:
     """The time on the training thread for one use of each."""
     import mlflow.pytorch
-    from lightning.pytorch.utilities.throughput import Throughput
+    from lightning.fabric.utilities.throughput import Throughput
 
     model, batch = (
         torchvision.models.resnet18().eval(),

@@ -91,8 +91,6 @@ def fit_fastai(job: Workload, bus: Any, tracker: str | None, folder: Path) -> No
             extras = job.extras()
             if bus:
                 bus.log(extras)
-            elif tracker == "wandb":  # Into the row that the native callback is about to send.
-                sys.modules["wandb"].log(extras, commit=False)
             elif log:
                 log(extras if callbacks else {"loss": self.loss.item(), **extras}, job.step)
 

@@ -13,12 +13,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TextIO
 
 
-def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each round starts one contender later, since the machine's noise comes in spells."""
+def alternate(
+    contenders: Mapping[str, Callable[[], float]],
+    rounds: int,
+    settle: Callable[[], object] = lambda: None,
+) -> dict[str, list[float]]:
+    """Each round starts one contender later, since the machine's noise comes in spells.
+
+    `settle` finishes one contender's background work, which would hold the GIL against the next.
+    """
     names, found = list(contenders), {name: [] for name in contenders}
     for start in range(rounds):
         for name in names[start % len(names) :] + names[: start % len(names)]:
             found[name].append(contenders[name]())
+            settle()
     return found
 
 

@@ -81,11 +81,7 @@ def ignite_logger(tracker: str, folder: Path) -> Any:
 
 
 def fastai_callbacks(tracker: str, folder: Path) -> list[Any]:
-    """These log the loss and hyperparameters. None takes a user's values at each step."""
-    if tracker == "wandb":
-        from fastai.callback.wandb import WandbCallback
-
-        return [WandbCallback(log_preds=False)]
+    """It logs the loss and hyperparameters. fastai's WandbCallback raises a NameError."""
     if tracker == "tensorboard":
         from fastai.callback.tensorboard import TensorBoardCallback
 

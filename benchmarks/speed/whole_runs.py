@@ -1,5 +1,6 @@
 """Whole runs in fresh processes: the time to the first step, and until the tracker has all."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -37,6 +38,8 @@ def start_and_finish(rounds: int) -> Iterator[Sequence[str]]:
         assert delivered(tracker, folder, 10) == Counter(map(float, range(1, steps + 1)))
         return json.loads((folder / "times.json").read_text())
 
+    for package in ("hookbus", "adapters", "sinks"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip has done for the trackers.
     yield from header("Until", "Tracker", "Native", "hookbus", "Times shorter")
     for tracker in TRACKERS:
         found: dict[tuple[str, str], list[float]] = {}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
 from numpy.typing import NDArray
 
 from hookbus import records
@@ -41,7 +40,7 @@ class Image(Media):
             data.figure.savefig(buffer, format="png")
             self._encoded = buffer.getvalue()
         else:
-            if isinstance(data, PIL.Image.Image):
+            if "PIL.Image" in sys.modules and isinstance(data, sys.modules["PIL.Image"].Image):
                 kept = data.mode in ("L", "RGB", "RGBA", "F", "I", "I;16")
                 data = (
                     data if kept else data.convert("RGBA" if data.has_transparency_data else "RGB")
@@ -60,13 +59,17 @@ class Image(Media):
         if self._encoded is not None:
             (writer.folder / path).write_bytes(self._encoded)
         else:
+            import PIL.Image  # Here, to keep it out of the trainer's start-up.
+
             pixels = _arranged(_as_bytes(self._pixels.result()), self._channels_first)
             # Compressing costs several times more than writing, and sinks do it off this thread.
             PIL.Image.fromarray(pixels).save(writer.folder / path, "png", compress_level=0)
         return path
 
 
-def _opened(path: Path) -> PIL.Image.Image:
+def _opened(path: Path) -> Any:
+    import PIL.Image
+
     if not path.is_file():
         raise FileNotFoundError(f"Image got the path {str(path)!r}, where there is no file.")
     try:

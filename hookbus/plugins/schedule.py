@@ -1,5 +1,6 @@
 """Logs the hyperparameters that each update really used, and sums up each fit's schedule."""
 
+import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -33,15 +34,28 @@ class _Trace:
             self.values = [self.values[index] for index in kept]
 
 
+class _Group:
+    """A parameter group: what is logged at each step, and what is only once it has changed."""
+
+    def __init__(self, suffix: str, settings: dict[str, Any]) -> None:
+        self.suffix = suffix
+        self.keys = {name: f"optim/{name}{suffix}" for name in _EVERY_STEP if name in settings}
+        self.steady = {
+            name: value
+            for name, value in settings.items()
+            if name not in _EVERY_STEP and isinstance(value, float) and not math.isnan(value)
+        }
+
+
 class Schedule:
     def __init__(self) -> None:
         self._traces: dict[str, _Trace] = {}
-        self._initial: dict[str, dict[str, Any]] = {}
+        self._groups: dict[int, list[_Group]] = {}
         self._used: dict[str, Any] = {}
 
     @hookimpl
     def fit_start(self, loop: Loop) -> None:
-        self._traces, self._initial, self._used = {}, {}, {}
+        self._traces, self._groups, self._used = {}, {}, {}
         schedulers = loop.schedulers()
         driven = {name for names in schedulers.values() for name in names}
         sizes = [(p.numel(), p.requires_grad) for _, p in named_parameters(loop.model)]
@@ -62,24 +76,36 @@ class Schedule:
 
     @hookimpl
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
-        for group, settings in _groups(loop, optimizer):
-            initial = self._initial.setdefault(group, settings)
-            for name, value in settings.items():
-                if name in _EVERY_STEP or (
-                    value is not initial.get(name) and _varies(initial, name, value)
-                ):
-                    key = f"optim/{name}{group}"
-                    if type(value) is float:
-                        self._used[key] = value
-                    elif isinstance(value, numbers.Real) or is_tensor(value):
-                        self._used[key] = value.clone() if is_tensor(value) else float(value)
-                    else:
-                        continue
-                    if key not in self._traces:
-                        self._traces[key] = _Trace(name, group)
-                        if name not in _EVERY_STEP:
-                            self._traces[key].add(loop.step - 1, initial.pop(name))
-                            initial[name] = float("nan")  # From here on it always differs.
+        current = loop.hyperparameters(optimizer)
+        groups = self._groups.get(id(optimizer), ())
+        if len(groups) != len(current):
+            groups = self._regroup(loop, optimizer)
+        for group, settings in zip(groups, current, strict=True):
+            if not group.steady.items() <= settings.items():
+                self._follow_changes(group, settings, loop.step)
+            for name, key in group.keys.items():
+                value = settings.get(name)
+                if isinstance(value, (float, int, numbers.Real)):
+                    self._used[key] = float(value)
+                elif is_tensor(value):
+                    self._used[key] = value.clone()
+
+    def _regroup(self, loop: Loop, optimizer: Any) -> list[_Group]:
+        known = {group.suffix: group for group in self._groups.get(id(optimizer), ())}
+        groups = self._groups[id(optimizer)] = [
+            known.get(suffix) or _Group(suffix, settings)
+            for suffix, settings in _groups(loop, optimizer)
+        ]
+        for group in groups:
+            for name, key in group.keys.items():
+                self._traces.setdefault(key, _Trace(name, group.suffix))
+        return groups
+
+    def _follow_changes(self, group: _Group, settings: dict[str, Any], step: int) -> None:
+        for name in [name for name, first in group.steady.items() if settings.get(name) != first]:
+            key = group.keys[name] = f"optim/{name}{group.suffix}"
+            trace = self._traces.setdefault(key, _Trace(name, group.suffix))
+            trace.add(step - 1, group.steady.pop(name))
 
     @hookimpl
     def step_end(self, loop: Loop) -> None:
@@ -109,12 +135,6 @@ class Schedule:
         for setting in sorted(varying):
             figure = _plot(setting, [t for t in traces.values() if t.setting == setting])
             loop.bus.log({f"fit{loop.fit}/schedule/{setting}": Image(figure)})
-
-
-def _varies(initial: dict[str, Any], name: str, value: Any) -> bool:
-    return (
-        isinstance(value, float) and isinstance(initial.get(name), float) and value != initial[name]
-    )
 
 
 def _groups(loop: Loop, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -2,7 +2,6 @@
 
 import fnmatch
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -17,7 +16,7 @@ from hookbus.media import Histogram
 from hookbus.media.histogram import MOST_BINS
 from hookbus.models import named_parameters
 from hookbus.structure import graph, summary
-from hookbus.tensors import is_sharded
+from hookbus.tensors import is_sharded, is_tensor
 
 
 class Watch:
@@ -54,9 +53,7 @@ class Watch:
         expect("include", include, valid, "a glob, a list of globs or a function")
         self._every, self._bins, self._summary, self._graph = every, bins, summary, graph
         self._kinds = ("weights", "gradients") if log == "both" else (log,)
-        self._measured: dict[str, Any] = {}
-        self._sizes: dict[str, int] = {}
-        self._sharded: set[str] = set()
+        self._look: _Look | None = None
 
     @hookimpl
     def fit_start(self, loop: Loop) -> None:
@@ -74,87 +71,102 @@ class Watch:
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
         if loop.step % self._every:
             return
+        look = self._look = self._look or _Look(self._bins)
         owned = {id(p) for group in optimizer.param_groups for p in group["params"]}
         lead = is_lead()
         for name, parameter in named_parameters(loop.model):
             if not (lead or is_sharded(parameter)):
                 continue
-            unseen = f"weights/{name}" not in self._sizes
-            if unseen and "weights" in self._kinds and self._included(name):
-                self._measure(f"weights/{name}", parameter, 1.0, shown=True)
+            included = self._included(name)
+            if included and "weights" in self._kinds and f"weights/{name}" not in look.sizes:
+                look.add(f"weights/{name}", parameter, 1.0, shown=True)
             if id(parameter) in owned and parameter.grad is not None:
-                shown = "gradients" in self._kinds and self._included(name)
-                self._measure(f"gradients/{name}", parameter.grad, loop.grad_scale, shown)
+                shown = included and "gradients" in self._kinds
+                look.add(f"gradients/{name}", parameter.grad, loop.grad_scale, shown)
 
     @hookimpl
     def step_end(self, loop: Loop) -> None:
-        if not self._sizes:
+        if (look := self._look) is None:
             return
-        measured, sizes, sharded = self._measured, self._sizes, self._sharded
-        self._measured, self._sizes, self._sharded = {}, {}, set()
-        if sharded:
+        self._look = None
+        if look.sharded:
             size = world_size()
             loop.log_gathered(
                 "the shards of Watch",
-                measured,
-                lambda ranks, _: self._finish(
-                    ranks, sizes, set() if len(ranks) == size else sharded
-                ),
+                look.pending,
+                lambda ranks, _: look.finish(ranks, complete=len(ranks) == size),
             )
         else:
-            loop.log_later(measured, lambda own, _: self._finish([own], sizes, set()))
+            loop.log_later(look.pending, lambda own, _: look.finish([own], complete=True))
 
     def _included(self, name: str) -> bool:
         if callable(self._include):
             return self._include(name)
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._include)
 
-    def _measure(self, key: str, tensor: Any, scale: Any, shown: bool) -> None:
-        self._sizes[key] = tensor.numel() if shown else -tensor.numel()
+
+class _Look:
+    """One step's statistics. Those of a whole tensor on the host are finished at once."""
+
+    def __init__(self, bins: int) -> None:
+        self.sizes: dict[str, int] = {}
+        self.sharded: set[str] = set()
+        self.pending: dict[str, Any] = {}
+        """Moments and samples that are on a GPU, or must meet those of other ranks."""
+        self._bins = bins
+        self._waiting: dict[str, bool] = {}
+        self._values: dict[str, Any] = {}
+        self._gradient_norms: dict[str, float] = {}
+
+    def add(self, key: str, tensor: Any, scale: Any, shown: bool) -> None:
+        self.sizes[key] = tensor.numel()
         if is_sharded(tensor):
-            self._sharded.add(key)
+            self.sharded.add(key)
+            self._waiting[key] = shown
             places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
             if any(place.is_partial() for place in tensor.placements):
                 raise ValueError(f"{key} is not reduced yet, so no rank knows its values.")
             if any(place.is_replicate() and index for place, index in places):
                 return  # Another rank holds the same values.
             tensor = tensor.to_local()
-        wanted = shown and self._bins > 0
-        rows, sample = moments.measure(tensor, scale, wanted)
-        self._measured[f"rows/{key}"] = rows
-        if wanted:
-            self._measured[f"sample/{key}"] = sample
-            self._measured[f"sparse/{key}"] = moments.is_sparse(tensor)
+        rows, sample = moments.measure(tensor, scale, shown and self._bins > 0)
+        sparse = moments.is_sparse(tensor)
+        if key in self.sharded or is_tensor(rows):
+            self._waiting[key] = shown
+            self.pending[f"rows/{key}"], self.pending[f"sparse/{key}"] = rows, sparse
+            self.pending[f"sample/{key}"] = sample if is_tensor(sample) else sample.copy()
+        else:
+            self._describe(key, [(sample, rows.tolist(), sparse)], shown)
 
-    def _finish(
-        self, ranks: list[dict[str, Any]], sizes: dict[str, int], incomplete: set[str]
-    ) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        totals: defaultdict[str, list[float]] = defaultdict(list)
-        for key, size in sizes.items():
-            if key in incomplete:
-                continue
-            holders = [rank for rank in ranks if f"rows/{key}" in rank]
-            rows = [np.asarray(rank[f"rows/{key}"]).tolist() for rank in holders]
-            found = moments.merge([row for part in rows for row in part])
-            nonfinite = abs(size) - (found.count if found else 0)
-            totals[key.partition("/")[0]].append(
-                math.nan if nonfinite else found.norm if found else 0
-            )
-            if size < 0:
-                continue
-            values[f"{key}/nonfinite"] = float(nonfinite)
-            if found is None:
-                continue
-            for name in ("min", "max", "mean", "std", "norm"):
-                values[f"{key}/{name}"] = getattr(found, name)
-            if self._bins:
+    def finish(self, ranks: list[dict[str, Any]], complete: bool) -> dict[str, Any]:
+        for key, shown in self._waiting.items():
+            if complete or key not in self.sharded:
                 parts = [
-                    (np.asarray(rank[f"sample/{key}"]), part, rank[f"sparse/{key}"])
-                    for rank, part in zip(holders, rows, strict=True)
+                    (
+                        np.asarray(rank[f"sample/{key}"]),
+                        np.asarray(rank[f"rows/{key}"]).tolist(),
+                        rank[f"sparse/{key}"],
+                    )
+                    for rank in ranks
+                    if f"rows/{key}" in rank
                 ]
-                counts, low, high = moments.histogram(found, parts, self._bins)
-                values[key] = Histogram.from_counts(counts, low, high, nonfinite)
-        if totals["gradients"] and not incomplete:
-            values["grad/norm"] = math.hypot(*totals["gradients"])
-        return values
+                self._describe(key, parts, shown)
+        if self._gradient_norms and complete:
+            self._values["grad/norm"] = math.hypot(*self._gradient_norms.values())
+        return self._values
+
+    def _describe(self, key: str, parts: list[moments.Part], shown: bool) -> None:
+        found = moments.merge([row for _, rows, _ in parts for row in rows])
+        nonfinite = self.sizes[key] - (found.count if found else 0)
+        if key.startswith("gradients/"):
+            self._gradient_norms[key] = math.nan if nonfinite else found.norm if found else 0.0
+        if not shown:
+            return
+        self._values[f"{key}/nonfinite"] = float(nonfinite)
+        if found is None:
+            return
+        for name in ("min", "max", "mean", "std", "norm"):
+            self._values[f"{key}/{name}"] = getattr(found, name)
+        if self._bins:
+            counts, low, high = moments.histogram(found, parts, self._bins, nonfinite)
+            self._values[key] = Histogram.from_counts(counts, low, high, nonfinite)

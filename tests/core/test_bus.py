@@ -15,7 +15,7 @@ import torch
 from omegaconf import OmegaConf
 
 import hookbus
-from hookbus import Bus, SetupError, hookimpl
+from hookbus import Bus, SetupError, hookimpl, journal
 from hookbus.testing import RecordingSink, Task
 from support import processes
 from support.rigs import ignite_rig
@@ -199,6 +199,47 @@ def test_plugins_run_in_the_given_order_and_a_broken_wrapper_harms_nothing(tmp_p
     assert hookbus.read_run(bus.path).faults == ["Wrapper.fit_start: OSError: after"]
     with pytest.raises(OSError, match="after"):
         train(ignite_rig(Task(), tmp_path), Wrapper())
+
+
+def test_a_hook_may_give_its_arguments_defaults(tmp_path):
+    class Lenient:
+        seen = "nothing"
+
+        @hookimpl
+        def fit_end(self, loop, error="not given"):
+            self.seen = error
+
+    train(ignite_rig(Task(), tmp_path), plugin := Lenient(), strict=False)
+    assert plugin.seen is None
+
+
+def test_a_step_is_one_line_and_what_a_hook_logs_is_on_disk_at_once(tmp_path):
+    class Probe:
+        @hookimpl
+        def step_end(self, loop):
+            loop.log_later({"later": 1.0}, lambda values, step: values)
+            loop.log_later({}, lambda values, step: 1 / 0)
+            if loop.step == 2:
+                loop.log_later({"later": 2.0}, lambda values, step: values)
+                loop.bus.log({"now": 3.0})
+                self.on_disk = stream(loop.bus)
+
+    bus = train(ignite_rig(Task(), tmp_path), probe := Probe(), strict=False)
+    assert probe.on_disk["later"] == [(1, 1.0), (2, 1.0), (2, 2.0)]
+    assert probe.on_disk["now"] == [(2, 3.0)]
+    (line,) = [r for r, _ in journal.read(bus.path) if r.kind == "scalars" and r.step == 3]
+    assert {"train/loss", "optim/lr", "later"} <= line.values.keys()
+    assert steps(bus, "train/loss") == list(range(1, bus.step + 1))
+
+
+def test_the_users_own_epoch_does_not_move_a_resumed_run(tmp_path):
+    first = train(ignite_rig(Task(), tmp_path))
+    with Bus(resume=first.id) as bus:
+        bus.log({"epoch": 70.0}, step=1)
+    second = train(ignite_rig(Task(), tmp_path), resume=first.id)
+    assert steps(second, "train/loss") == list(range(1, 2 * first.step + 1))
+    epochs = dict(stream(second)["epoch"])
+    assert epochs[first.step + 1] == epochs[first.step] + 1
 
 
 def test_the_environment_turns_sinks_and_plugins_on(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import math
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -68,6 +69,20 @@ def test_statistics_match_a_float64_reference_and_the_histogram_is_within_one_pe
         torch.equal(state[0], torch.get_rng_state())
         and (state[1] == np.random.get_state()[1]).all()
     )
+
+
+def test_a_look_needs_less_memory_than_the_largest_parameter():
+    model = torch.nn.Sequential(*(torch.nn.Linear(640, 640) for _ in range(12)))
+    model(torch.ones(640)).sum().backward()
+    optimizer = torch.optim.SGD(model.parameters())
+    with hookbus.Bus(plugins=[Watch(1)], strict=True) as bus:
+        for _ in bus.wrap(TorchLoop(model, optimizer)).train([0]):
+            tracemalloc.start()
+            optimizer.step()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert media(bus, "gradients/11.weight")
+    assert peak < model[0].weight.nbytes
 
 
 def test_sparse_complex_empty_huge_and_wholly_nan_tensors():
