@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from typing import Protocol
 
 from hookbus.messages import logger
@@ -73,6 +74,10 @@ def _close_at_exit() -> None:
             run.close_after(None if _uncaught() is earlier else _uncaught())
         except Exception as error:
             logger.warning(f"A run could not be closed: {error}")
+    if type(_uncaught()) is KeyboardInterrupt:
+        # CPython exits by SIGINT only if the latest `exec` was interrupted, and imports run `exec`.
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _after_fork() -> None:
