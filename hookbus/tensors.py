@@ -85,7 +85,7 @@ def as_number(value: Any) -> Any:
             return None
         if is_sharded(value):
             value = value.to_local()
-        if not is_remote(value):
+        if not value.is_cuda:
             return None if type(number := value.item()) is complex else float(number)
         if value.is_complex():
             return None

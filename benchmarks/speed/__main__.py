@@ -10,17 +10,19 @@ os.environ.update(
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     HOOKBUS_QUIET="1",
+    TQDM_DISABLE="1",
     OMP_NUM_THREADS="1",
 )
 
 
 def main() -> None:
-    from benchmarks.speed import features, steps, whole_runs
+    from benchmarks.speed import features, parts, steps, whole_runs
     from benchmarks.speed.measuring import quiet_scratch_folder
 
     sections = {
         "pairs": steps.every_pair,
         "sizes": steps.other_sizes,
+        "parts": parts.parts,
         "runs": whole_runs.start_and_finish,
         "watch": features.watch,
         "media": features.media,
@@ -30,7 +32,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     for name in args.sections or sections:
         with quiet_scratch_folder() as out:

@@ -49,8 +49,9 @@ def ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:
     """The ratio of the medians, then the lowest and highest ratio of any one round."""
 
     def divide(a: float, b: float) -> str:
-        value = a / b if b > 0 else math.inf
-        return "noise" if value == math.inf else f"{value:,.0f}" if value >= 20 else f"{value:.1f}"
+        if b <= 0:
+            return "noise"
+        return f"{a / b:,.{0 if a / b >= 20 else 1 if a / b >= 0.1 else 2}f}"
 
     pairs = sorted(
         zip(theirs, ours, strict=True), key=lambda p: p[0] / p[1] if p[1] > 0 else math.inf
@@ -68,7 +69,7 @@ def header(*titles: str) -> Iterator[Sequence[str]]:
 def quiet_scratch_folder() -> Iterator[TextIO]:
     """Yields the real standard output, while the frameworks' chatter goes nowhere."""
     out = sys.stdout
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,

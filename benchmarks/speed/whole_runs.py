@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-SHORT, LONG = 100, 3000
+LENGTHS = (100, 3000, 10_000)
 ROOT = Path(__file__).resolve().parents[2]
 TRACKERS = ("mlflow", "wandb", "aim", "tensorboard")
 
@@ -43,8 +43,8 @@ def start_and_finish(rounds: int) -> Iterator[Sequence[str]]:
     yield from header("Until", "Tracker", "Native", "hookbus", "Times shorter")
     for tracker in TRACKERS:
         found: dict[tuple[str, str], list[float]] = {}
-        for steps in (SHORT, LONG):
-            for turn in range(rounds if steps == SHORT else max(rounds - 1, 1)):
+        for steps in LENGTHS:
+            for turn in range(rounds if steps == LENGTHS[0] else min(rounds, 2)):
                 for who in ("native", "hookbus")[:: -1 if turn % 2 else 1]:
                     times = measure(who, tracker, steps)
                     found.setdefault(("the first step", who), []).append(times["first"])

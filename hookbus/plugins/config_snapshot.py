@@ -124,5 +124,6 @@ def _hydra_folder() -> Path | None:
 
 
 def _packages() -> str:
-    lines = {f"{dist.name}=={dist.version}\n" for dist in importlib.metadata.distributions()}
+    found = (dist.metadata for dist in importlib.metadata.distributions())  # Parsed on each use.
+    lines = {f"{metadata['Name']}=={metadata['Version']}\n" for metadata in found}
     return "".join(sorted(lines, key=str.lower))
