@@ -16,7 +16,7 @@ from hookbus.errors import SetupError
 from hookbus.events import Events
 from hookbus.loop import Checkpoints, MakeFeed, Phase, Values
 from hookbus.snapshot import Snapshot
-from hookbus.tensors import HostCopy, all_floats, is_tensor
+from hookbus.tensors import HostCopy, is_tensor
 
 if TYPE_CHECKING:
     from hookbus.bus import Bus
@@ -180,8 +180,9 @@ class Adapter(ABC):
         if recorder.writer is None:
             return
         arrived, copies = dict(values), {}
-        if not all_floats(arrived):
-            copies = {name: HostCopy(value) for name, value in arrived.items() if is_tensor(value)}
+        for name, value in arrived.items():
+            if type(value) is not float and is_tensor(value):
+                copies[name] = HostCopy(value)
 
         def build(step: int, time: float) -> Any:
             for name, copy in copies.items():

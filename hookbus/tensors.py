@@ -18,14 +18,6 @@ class Pending(Protocol):
         """The value, after waiting for it if need be."""
 
 
-_FLOAT, _STR = frozenset({float}), frozenset({str})
-
-
-def all_floats(values: Mapping[Any, Any]) -> bool:
-    """Whether these are plain floats under plain names, which need no look one by one."""
-    return _FLOAT.issuperset(map(type, values.values())) and _STR.issuperset(map(type, values))
-
-
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -99,11 +91,9 @@ def as_number(value: Any) -> Any:
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The single numbers in a mapping. Nested names are joined with slashes."""
-    if not prefix and all_floats(values):
-        return dict(values)
     found = {}
     for name, value in values.items():
-        if (number := as_number(value)) is not None:
+        if (number := value if type(value) is float else as_number(value)) is not None:
             found[f"{prefix}{name}"] = number
         elif isinstance(value, Mapping):
             found.update(numbers_in(value, f"{prefix}{name}/"))

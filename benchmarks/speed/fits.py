@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ def fit_lightning(job: Workload, bus: Any, tracker: str | None, folder: Path) ->
 
 
 def fit_fastai(job: Workload, bus: Any, tracker: str | None, folder: Path) -> None:
-    from fastai.basics import Callback, DataLoaders, Learner, OptimWrapper
+    from fastai.basics import SGD, Callback, DataLoaders, Learner
 
     with ExitStack() as stack:
         log = tracker and stack.enter_context(natives.direct(tracker, folder))[0]
@@ -98,7 +99,7 @@ def fit_fastai(job: Workload, bus: Any, tracker: str | None, folder: Path) -> No
             DataLoaders(job, []),
             job.model,
             job.loss,
-            lambda parameters, lr: OptimWrapper(opt=job.optimizer),
+            partial(SGD, mom=0.9),
             cbs=[Callback(after_batch=after_batch), *callbacks],
         )
         if hasattr(learn, "progress"):

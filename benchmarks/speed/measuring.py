@@ -46,10 +46,13 @@ def ms(values: Sequence[float]) -> str:
 
 
 def ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:
-    """The ratio of the medians, then the lowest and highest ratio of any one round."""
+    """The ratio of the medians, then the lowest and highest ratio of any one round.
+
+    An added time that came out negative was smaller than the noise, and gives no ratio.
+    """
 
     def divide(a: float, b: float) -> str:
-        if b <= 0:
+        if min(a, b) <= 0:
             return "noise"
         return f"{a / b:,.{0 if a / b >= 20 else 1 if a / b >= 0.1 else 2}f}"
 

@@ -1,6 +1,8 @@
 """The wall time that logging adds to a training step, with couriers and uploaders running."""
 
+import gc
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -45,6 +47,8 @@ class Contender:
 
     def __call__(self) -> float:
         job = Workload(self._steps, self._scalars, self._realistic)
+        gc.collect()
+        gc.freeze()  # One pass over every framework's objects would outweigh a block's logging.
         self._fit(job, self._bus, self._native, self._folder)
         if self._bus:
             self._bus.flush()  # So that its courier does not slow the next contender.
@@ -72,13 +76,11 @@ def sink(name: str, folder: Path) -> object:
     return trackers.sink(name, folder)
 
 
-def delivered(tracker: str, folder: Path, scalars: int) -> Counter[float]:
+def delivered(tracker: str, place: Path | str, scalars: int) -> Counter[float]:
     if tracker == "aim":
-        trackers.index_aim(folder)
+        trackers.index_aim(place)
     last = f"m{scalars - 1}"
-    runs = trackers.read(
-        tracker, folder, only=lambda name: name.split("/")[-1].split(" ")[-1] == last
-    )
+    runs = trackers.READERS[tracker](place, lambda name: re.split("[/ ]", name)[-1] == last)
     return Counter(value for run in runs for points in run.scalars.values() for _, value in points)
 
 
@@ -102,7 +104,7 @@ def compare(
         contender.check_delivery()
     if "mlflow-server" in names:
         both = contenders["mlflow-server"].expected + contenders["native mlflow-server"].expected
-        assert delivered("mlflow", Path(os.environ["BENCHMARK_MLFLOW_FOLDER"]), scalars) == both
+        assert delivered("mlflow", os.environ["BENCHMARK_MLFLOW_URL"], scalars) == both
     added = {
         name: [t - b for t, b in zip(found, times["bare"], strict=True)]
         for name, found in times.items()
@@ -128,7 +130,7 @@ def other_sizes(rounds: int) -> Iterator[Sequence[str]]:
     yield from compare("ignite", ["mlflow-async"], rounds)
     folder = Path(tempfile.mkdtemp(dir=".")).resolve()
     with processes.mlflow_server(folder) as url:
-        os.environ.update(BENCHMARK_MLFLOW_URL=url, BENCHMARK_MLFLOW_FOLDER=str(folder))
+        os.environ["BENCHMARK_MLFLOW_URL"] = url
         try:
             yield from compare("ignite", ["mlflow-server"], rounds)
         finally:
