@@ -52,7 +52,8 @@ class TransformersAdapter(Adapter):
         self.events.batch_start(copy.copy(inputs))  # The step may pop the labels.
         share = step(model, inputs, *args, **kwargs)
         # The shares of a window add up to its loss, and the bus takes their mean.
-        self.events.record(share * self.trainer.current_gradient_accumulation_steps)
+        batches = self.trainer.current_gradient_accumulation_steps
+        self.events.record(share if batches == 1 else share * batches)
         return share
 
     def _evaluation_loop(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

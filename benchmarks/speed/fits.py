@@ -89,6 +89,8 @@ def fit_fastai(job: Workload, bus: Any, tracker: str | None, folder: Path) -> No
         callbacks = natives.fastai_callbacks(tracker, folder) if tracker else []
 
         def after_batch(self: Any) -> None:
+            if not self.training:
+                return
             extras = job.extras()
             if bus:
                 bus.log(extras)
@@ -96,7 +98,7 @@ def fit_fastai(job: Workload, bus: Any, tracker: str | None, folder: Path) -> No
                 log(extras if callbacks else {"loss": self.loss.item(), **extras}, job.step)
 
         learn = Learner(
-            DataLoaders(job, []),
+            DataLoaders(job, [job.batch]),
             job.model,
             job.loss,
             partial(SGD, mom=0.9),
