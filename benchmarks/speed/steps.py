@@ -18,6 +18,7 @@ from tests.support import processes, trackers
 BLOCK_SECONDS = 1.5
 """Three of a courier's polls, so that it is at work while the clock runs."""
 MOST_POINTS = 25_000
+REALISTIC_STEPS = 16
 TITLES = ("Job", "Tracker", "Bare step", "Native adds", "hookbus adds", "Times less")
 
 
@@ -43,7 +44,7 @@ class Contender:
         self._expected: Counter[float] = Counter()
         self._steps = WARM_UP + (4 if realistic or scalars > 100 else 30)
         timed = min(BLOCK_SECONDS / self(), MOST_POINTS / scalars)
-        self._steps = WARM_UP + max(round(timed), 5)
+        self._steps = WARM_UP + (REALISTIC_STEPS if realistic else max(round(timed), 5))
 
     def __call__(self) -> float:
         job = Workload(self._steps, self._scalars, self._realistic)

@@ -10,6 +10,28 @@ from torch import nn
 WARM_UP = 5
 
 
+class _TimedSGD(torch.optim.SGD):
+    """Adds up the model's own time: from `zero_grad` to the end of backward, and the update."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.computing = self._mark = 0.0
+        self.register_step_pre_hook(self._lap)  # Ahead of any logger's hook.
+
+    def _lap(self, *_: Any) -> None:
+        before, self._mark = self._mark, time.perf_counter()
+        self.computing += self._mark - before
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._mark = time.perf_counter()
+        super().zero_grad(set_to_none)
+
+    def step(self) -> None:
+        self._mark = time.perf_counter()
+        super().step()
+        self._lap()
+
+
 class Workload:
     """Trains for `steps` on one batch, and offers `scalars` extra numbers at each."""
 
@@ -25,7 +47,9 @@ class Workload:
             self.model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
             inputs = torch.randn(16, 64)
         self.batch = inputs, torch.randint(10, (16,))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.001, momentum=0.9)
+        # A large model's own time varies by more than any logger adds, so it is taken out.
+        kind = _TimedSGD if realistic else torch.optim.SGD
+        self.optimizer = kind(self.model.parameters(), 0.001, momentum=0.9)
         self.loss = nn.functional.cross_entropy
         self.steps, self.step = steps, 0
         self._names = [f"m{index}" for index in range(scalars)]
@@ -36,7 +60,7 @@ class Workload:
 
     def __iter__(self) -> Iterator[Any]:
         for self.step in range(1, self.steps + 1):  # noqa: B020
-            self.stamps.append(time.perf_counter())
+            self.stamps.append(time.perf_counter() - getattr(self.optimizer, "computing", 0.0))
             yield self.batch
 
     def extras(self) -> dict[str, float]:
