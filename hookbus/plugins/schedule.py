@@ -84,7 +84,7 @@ class Schedule:
             if not group.steady.items() <= settings.items():
                 self._follow_changes(group, settings, loop.step)
             for name, key in group.keys.items():
-                value = settings.get(name)
+                value: Any = settings.get(name)
                 if isinstance(value, (float, int, numbers.Real)):
                     self._used[key] = float(value)
                 elif is_tensor(value):
