@@ -200,7 +200,8 @@ class Bus:
         with self._lock:
             if self.closed or self.session.guest:
                 return self._delivered
-            self.use()
+            if not self.use(start=False).started:
+                self.session.start(supervised=False)  # Python 3.12.1 can start no thread at exit.
             lifetime.closed(self)
             try:
                 for loop in list(self.loops):

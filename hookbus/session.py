@@ -101,7 +101,7 @@ class Session:
         self.history = read_history(self.folder)
         self.recorder.step = self.history.step
 
-    def start(self) -> None:
+    def start(self, supervised: bool = True) -> None:
         """Start the couriers. Call this on the user's thread, where a tracker's own run shows."""
         self.started = True
         if self.recorder.writer is None or self.guest:
@@ -120,8 +120,9 @@ class Session:
                 self._dispatch(self._fleet, route, copies)
             except Exception as error:
                 self.fault(f"the sink {route.name}", error)
-        self._supervisor = threading.Thread(target=self._supervise, name="hookbus", daemon=True)
-        self._supervisor.start()
+        if supervised:
+            self._supervisor = threading.Thread(target=self._supervise, name="hookbus", daemon=True)
+            self._supervisor.start()
 
     def _dispatch(self, fleet: Fleet, route: Route, copies: Counter[str]) -> None:
         address = route.locate(self.flush)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from hookbus import journal
 from hookbus.delivery.courier import Courier, StallClock
@@ -152,10 +153,7 @@ class Fleet:
                         stalled.append(delivery)
                 del waiting[delivery]
             if bar is None and waiting and time.monotonic() - started > _BAR_DELAY:
-                from tqdm import tqdm
-
-                total = target * len(cursors)
-                bar = tqdm(desc="hookbus: delivering", total=total, unit="B", unit_scale=True)
+                bar = _progress_bar(target * len(cursors))
             if bar is not None:
                 bar.update(sum(min(cursor, target) for cursor in cursors.values()) - bar.n)
             if waiting:
@@ -183,3 +181,13 @@ class Fleet:
         if not address.named or ":" in address.sink:
             words += ["--to", address.sink if address.named else f"{cls.__module__}:{cls.__name__}"]
         return shlex.join(words)
+
+
+def _progress_bar(total: int) -> Any:
+    from tqdm import tqdm
+
+    # Without tqdm's monitor, a thread that Python 3.12.1 cannot start at exit.
+    unmonitored = type("Bar", (tqdm,), {"monitor_interval": 0})
+    return unmonitored(
+        desc="hookbus: delivering", total=total, mininterval=1, unit="B", unit_scale=True
+    )

@@ -70,6 +70,18 @@ def test_a_process_that_never_closes_its_bus(ending, code, status):
         assert delivered_steps("thread.jsonl") == [1, 2, 3]
 
 
+def test_a_run_of_params_alone_closes_where_no_thread_can_start_at_exit():
+    done = processes.run("""
+        import threading, hookbus
+        hookbus.Bus(["tensorboard"]).log_params({"lr": 0.1})
+        def refuse(self):  # As Python 3.12.1 does once the main thread has ended.
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        threading.Thread.start = refuse
+    """)
+    assert "tensorboard --logdir" in done.stderr
+    assert hookbus.read_run("latest").status == "finished"
+
+
 def test_a_sink_that_blocks_for_ever_does_not_keep_the_process():
     done = processes.run("""
         import threading, hookbus
