@@ -1,5 +1,6 @@
 """The counters of a run, and how a resumed run or a restored checkpoint gets them back."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,7 +59,11 @@ def _stretches(folder: Path) -> Iterator[tuple[records.Mark, int, int]]:
 
 
 def _is_update(record: object) -> TypeGuard[records.Scalars]:
-    return isinstance(record, records.Scalars) and record.update and "epoch" in record.values
+    return (
+        isinstance(record, records.Scalars)
+        and record.update
+        and math.isfinite(record.values.get("epoch", math.nan))
+    )
 
 
 class Marker:

@@ -107,7 +107,8 @@ class Courier:
         progress.closed, progress.error = False, None
         header = journal.read_header(self._ledger.run)
         opened = threading.Event()
-        threading.Thread(target=self._beat_while_busy, args=(opened,), daemon=True).start()
+        with suppress(RuntimeError):  # Python 3.12.1 can start no thread at exit.
+            threading.Thread(target=self._beat_while_busy, args=(opened,), daemon=True).start()
         try:
             connection = self._retry(
                 lambda: self._hook.sink_open(
