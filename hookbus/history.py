@@ -77,7 +77,7 @@ class Marker:
 
     def keeps_pace(self, position: int) -> bool:
         """Move on to `position`, unless that needs a mark."""
-        if (position - self._position or 1) != self._stride:
+        if self._stride_to(position) != self._stride:
             return False
         self._position = position
         return True
@@ -85,6 +85,9 @@ class Marker:
     def advance(self, position: int, step: int, time: float) -> list[records.Record]:
         if self.keeps_pace(position):
             return []
-        stride = self._stride = max(position - self._position, 1)
+        stride = self._stride = self._stride_to(position)
         self._position = position
         return [records.Mark(self._fit, self._first_epoch, position, stride, step=step, time=time)]
+
+    def _stride_to(self, position: int) -> int:
+        return max(position - self._position, 1)

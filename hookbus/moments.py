@@ -174,6 +174,5 @@ def histogram(
             shares += counts * (sum(row[0] for row in rows) / finite.size)
     if not shares.any():  # The few finite values all escaped the sample.
         shares += count_bins(np.array([moments.mean]), low, high, bins)
-    totals = np.rint(shares.cumsum() * (moments.count / shares.sum())).astype(int)
-    totals[1:] -= totals[:-1].copy()
-    return totals.tolist(), low, high
+    totals = np.rint(shares.cumsum() * (moments.count / shares.sum()))
+    return np.diff(totals, prepend=0).astype(int).tolist(), low, high

@@ -81,7 +81,7 @@ def delivered(tracker: str, place: Path | str, scalars: int) -> Counter[float]:
     if tracker == "aim":
         trackers.index_aim(place)
     last = f"m{scalars - 1}"
-    runs = trackers.READERS[tracker](place, lambda name: re.split("[/ ]", name)[-1] == last)
+    runs = trackers.read(tracker, place, only=lambda name: re.split("[/ ]", name)[-1] == last)
     return Counter(value for run in runs for points in run.scalars.values() for _, value in points)
 
 

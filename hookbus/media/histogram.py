@@ -63,5 +63,5 @@ def count_bins(finite: NDArray[Any], low: float, high: float, bins: int) -> NDAr
     width = high / bins - low / bins if bins > 1 else np.inf
     positions = np.divide(finite, width, dtype=np.float64)
     positions -= low / width
-    np.maximum(np.minimum(positions, bins - 1, out=positions), 0, out=positions)
+    positions.clip(0, bins - 1, out=positions)
     return np.bincount(positions.astype(np.intp), minlength=bins)

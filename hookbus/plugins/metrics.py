@@ -37,7 +37,7 @@ class Metrics:
 
     def _finish_step(self, ranks: list[dict[str, Any]], step: int) -> dict[str, Any]:
         values = ranks[0]
-        for name in self._echoes and self._echoes & values.keys():
+        for name in self._echoes & values.keys():
             # Most modules log the loss that they return. It is a second metric once it differs.
             if LOSS in values and _same(float(values[name]), float(values[LOSS])):
                 del values[name]

@@ -41,9 +41,9 @@ def everything(name):
     return True
 
 
-def read(tracker, folder, only=everything):
-    """Every run that the tracker has under the folder. `only` picks metrics by name."""
-    return READERS[tracker](Path(folder), only)
+def read(tracker, place, only=everything):
+    """Every run that the tracker has in a folder or at a URL. `only` picks metrics by name."""
+    return READERS[tracker](place if "://" in str(place) else Path(place), only)
 
 
 def read_one(tracker, folder):
