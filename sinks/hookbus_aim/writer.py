@@ -52,7 +52,8 @@ class RunWriter:
             return True
         old, logged_at = found
         if logged_at >= record.time:
-            return False  # A replay of something that is already here.
+            # A replay. The very same point is written again, since a crash may have torn it.
+            return logged_at == record.time
         # The first free context, found by doubling and bisecting since they fill in order.
         low, high = 0, 1
         while self._holds(name, context, high, record.step, logged_at):
