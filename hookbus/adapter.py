@@ -29,6 +29,16 @@ def attached_to(trainer: object) -> Adapter | None:
     return _attached.get(id(trainer))
 
 
+class Relay:
+    """A base for the objects whose guarded methods a trainer calls on an adapter's behalf."""
+
+    def __init__(self, loop: Adapter) -> None:
+        self.loop = loop
+
+    def fault(self, where: str, error: Exception) -> None:
+        self.loop.fault(where, error)
+
+
 class Adapter(ABC):
     """Maps one framework onto the canonical events, by calling the methods of `self.events`.
 
@@ -36,19 +46,16 @@ class Adapter(ABC):
     """
 
     framework: str
+    loss_advice = 'Return it from the training step, alone or as {"loss": loss}.'
+    """Ends the warning about a step whose loss cannot be found."""
+    size_advice = "Use a DataLoader with a batch_size, or put the samples on the first axis."
+    """Ends the warning about evaluation batches whose size is unclear."""
+    export_packages: Collection[str] = ()
     bus: Bus
     options: Mapping[str, Any]
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.phase: Phase = "train"
-        self.evaluating = False
-        self.epoch = 0
-        self.fit = 0
-        self.loss: Any = None
-        self.grad_scale: Any = 1.0
-        self.stopping = False
-        """Set by `stop`. The adapter ends the fit when it sees this after a batch."""
 
     # What each adapter supplies.
 
@@ -85,6 +92,10 @@ class Adapter(ABC):
     def describe(self) -> Values:
         return {}
 
+    def class_names(self) -> Sequence[str]:
+        """The names of the classes, for the elements of a per-class score."""
+        return ()
+
     def checkpoints(self) -> Checkpoints:
         return Checkpoints()
 
@@ -107,7 +118,7 @@ class Adapter(ABC):
         return optimizers.hyperparameters(optimizer)
 
     def schedulers(self) -> Mapping[str, Collection[str]]:
-        return optimizers.describe_schedulers(optimizers.find_schedulers(self.optimizers))
+        return optimizers.describe_schedulers(optimizers.any_schedulers(self.optimizers))
 
     def peak_rates(self) -> list[float]:
         """The rate that each group was configured with, wherever its schedule is now."""
@@ -130,8 +141,48 @@ class Adapter(ABC):
     def step(self) -> int:
         return self.bus.session.recorder.step
 
+    @property
+    def phase(self) -> Phase:
+        return self.events.phase
+
+    @property
+    def evaluating(self) -> bool:
+        return self.events.evaluating
+
+    @property
+    def epoch(self) -> int:
+        return self.events.epoch
+
+    @property
+    def fit(self) -> int:
+        return self.events.fit
+
+    @property
+    def loss(self) -> Any:
+        return self.events.loss
+
+    @property
+    def grad_scale(self) -> Any:
+        return self.events.grad_scale
+
+    @property
+    def updating_optimizers(self) -> Sequence[Any]:
+        return self.events.updating_optimizers
+
+    @property
+    def stopping(self) -> bool:
+        """Set by `stop`. The adapter ends the fit when it sees this after a batch."""
+        return self.events.stopping
+
     def stop(self) -> None:
-        self.stopping = True
+        self.events.stop()
+
+    def fault(self, where: str, error: Exception) -> None:
+        """Report an exception in this adapter. Training goes on, unless the bus is strict."""
+        self.bus.session.faults.report(f"{type(self).__name__}.{where.lstrip('_')}", error)
+
+    def notice(self, source: str, message: str) -> None:
+        self.bus.session.faults.notice(source, message)
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot()
@@ -173,7 +224,7 @@ class Adapter(ABC):
         try:
             yield
         except Exception as error:
-            self.bus.session.fault(source, error)
+            self.bus.session.faults.report(source, error)
 
     def log_later(self, values: Values, finish: Callable[[dict[str, Any], int], Values]) -> None:
         recorder = self.bus.session.recorder
@@ -196,7 +247,7 @@ class Adapter(ABC):
     ) -> None:
         if (exchange := self.events.exchange) is None:
             return self.log_later(values, lambda own, step: finish([own], step))
-        gathered = exchange.gather(topic, self.events.updates, values)
+        gathered = exchange.gather(topic, self.events.steps_begun, values)
         recorder = self.bus.session.recorder
 
         def build(step: int, time: float) -> Any:

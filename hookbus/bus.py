@@ -86,7 +86,7 @@ class Bus:
 
     def _assemble(self, session: Session, plugins: list[object]) -> None:
         self.session = session
-        self.hook = plugin_manager(plugins, None if session.strict else session.fault).hook
+        self.hook = plugin_manager(plugins, session.faults).hook
         self.loops: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self.last_fit: RunStatus = "finished"
         self._plugins = plugins
@@ -98,7 +98,8 @@ class Bus:
     @classmethod
     def silent(cls, plugins: Sequence[object] = ()) -> Self:
         """A bus that calls these plugins, raises their errors and writes nothing."""
-        bus, session = cls.__new__(cls), Session(*new_run(Path(), None, None), strict=True)
+        bus = cls.__new__(cls)
+        session = Session(*new_run(Path(), None, None), strict=True, silent=True)
         session.opened = session.started = True
         bus._assemble(session, list(plugins))
         return bus
@@ -179,7 +180,7 @@ class Bus:
             try:
                 path = write(writer)
             except (OSError, shutil.Error) as error:
-                session.fault("copying files into the run", error)
+                session.faults.report("copying files into the run", error)
             else:
                 session.recorder.submit(lambda step, when: [describe(path, step, when)])
 
@@ -296,7 +297,8 @@ def _guest(header: records.Header, folder: Path, strict: bool, plugins: bytes) -
 
 def _with_environment(option: str, given: Sequence[object]) -> list[object]:
     """What was given, and whatever else `HOOKBUS_SINKS` or `HOOKBUS_PLUGINS` names."""
-    expect(option, given, isinstance(given, list | tuple), f'a list, such as {option}=["name"]')
+    listed = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    expect(option, given, listed, f'a list, such as {option}=["name"]')
     kind: discovery.Kind = "sink" if option == "sinks" else "plugin"
     named = {item if isinstance(item, str) else getattr(item, "name", None) for item in given}
     classes = {type(item) for item in given}

@@ -80,7 +80,8 @@ def checked_tags(tags: Sequence[str] | Mapping[str, Any]) -> dict[str, str]:
 
 
 def checked_labels(option: str, labels: Any) -> tuple[str, ...]:
-    valid = isinstance(labels, list | tuple | set) and all(isinstance(x, str) and x for x in labels)
+    listed = isinstance(labels, Sequence | set) and not isinstance(labels, str)
+    valid = listed and all(isinstance(label, str) and label for label in labels)
     expect(option, labels, valid, "a list of non-empty strings")
     return tuple(map(valid_text, labels))
 

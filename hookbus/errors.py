@@ -29,6 +29,10 @@ class Rejected(HookbusError):
     """
 
 
+class FitRetried(HookbusError):
+    """The `error` of an attempt at a fit that was given up, as in a search for a batch size."""
+
+
 def expect(name: str, value: object, valid: bool, wanted: str) -> None:
     """Refuse an option unless `valid`, saying what arrived and what is accepted."""
     if not valid:

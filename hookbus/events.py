@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hookbus import distributed
-from hookbus.history import Marker, find_checkpoint
+from hookbus.errors import FitRetried
+from hookbus.evaluation import Evaluation
+from hookbus.guard import guarded
+from hookbus.health import Health
+from hookbus.history import Marker
 from hookbus.hookspecs import LifecycleHooks
 from hookbus.lifetime import fit_status
 from hookbus.loop import Phase, Values
-from hookbus.means import Means
-from hookbus.recorder import Doubt
+from hookbus.metric_names import LOSS as LOSS_NAME
+from hookbus.metric_names import Source
 from hookbus.registration import hook_names
-from hookbus.tensors import HostCopy, as_number, batch_size, numbers_in
+from hookbus.reports import Reports
+from hookbus.resuming import Start, restored_start
+from hookbus.steps import LOSS, Numbers, Steps
+from hookbus.tensors import as_number
 from hookbus.updates import UpdateWatcher
+from hookbus.values import Sorter, describe
 
 if TYPE_CHECKING:
     from hookbus.adapter import Adapter
 
-_LOSS = None
-"""The loss's key among a batch's numbers. No name of the user's can equal it."""
-_LOSS_NAMES = ("loss", "train_loss", "train/loss")
 _unfinished: set[Events] = set()
 """Keeps a dropped trainer until its bus has ended its fit."""
 
@@ -37,89 +43,174 @@ class _Hooks:
             setattr(self, name, caller if caller.get_hookimpls() else lambda **_: None)
 
 
+@dataclass(slots=True)
+class _Batch:
+    data: Any
+    loader: str | None = None
+    implicit: bool = False
+    """Started for an update that came between batches, and ended with it."""
+
+
 class Events:
-    """Any `*_end` may be called when its scope is not open, and then does nothing."""
+    """Owns the state of one trainer's loop.
+
+    No method raises, unless the bus is strict. Any `*_end` does nothing if its scope is not open.
+    """
 
     def __init__(self, loop: Adapter) -> None:
+        self.phase: Phase = "train"
+        self.in_epoch = self.in_update = self.evaluating = self.stopping = False
+        self.fit = self.epoch = 0
+        self.loss: Any = None
+        self.grad_scale: Any = 1.0
+        self.exchange: distributed.Exchange | None = None
         self._loop = loop
         self._hook: Any = _Hooks(loop.bus.hook)
-        self.in_fit = self.in_epoch = self.in_batch = False
-        self.updates = 0
-        """Updates begun in this fit. Unlike the step, the same on all ranks at all times."""
-        self.exchange: distributed.Exchange | None = None
+        self._reports = Reports(loop, self._hook)
+        self._numbers = Sorter(loop.class_names, self._refuse, media=False)
+        self._results = Sorter(loop.class_names, self._refuse, media=True)
+        self._steps: Steps | None = None
         self._watcher: UpdateWatcher | None = None
-        self._first_epoch = 0
+        self._evaluation = Evaluation()
+        self._batch: _Batch | None = None
+        self._interrupted: _Batch | None = None
+        """The training batch that the evaluation came in the middle of."""
+        self._start = Start(0, 0)
         self._position: int | None = None
-        self._batches = 0
-        self._batch: Any = None
-        self._numbers: dict[str | None, Any] = {}
-        self._window = Means()
-        self._evaluation: defaultdict[str | None, Means] = defaultdict(Means)
-        self._loader: str | None = None
-        self._begun = self._applied = self._skipped = self._implicit_batch = False
-        self._doubt: Doubt | None = None
+        self._step_names: dict[str, str] = {}
+        self._had_loss = self._had_metrics = False
 
-    def fit_start(self, position: int = 0, steps: int = 0) -> None:
-        """`position` is the framework's counter now, and `steps` its idea of the updates made."""
+    @property
+    def in_fit(self) -> bool:
+        return self._steps is not None
+
+    @property
+    def in_batch(self) -> bool:
+        return self._batch is not None
+
+    @property
+    def updated(self) -> bool:
+        """Whether the open training batch has made an update."""
+        return self._steps is not None and self._steps.applied
+
+    @property
+    def steps_begun(self) -> int:
+        return self._steps.begun if self._steps else 0
+
+    @property
+    def updating_optimizers(self) -> Sequence[Any]:
+        return self._watcher.optimizers.current if self._watcher else self._loop.optimizers
+
+    def fault(self, where: str, error: Exception) -> None:
+        self._loop.fault(where, error)
+
+    def _refuse(self, message: str) -> None:
+        self._loop.notice(type(self._loop).__name__, message)
+
+    def stop(self) -> None:
+        self.stopping = True
+
+    # Fits.
+
+    @guarded
+    def fit_start(
+        self, position: int = 0, steps: int | None = 0, saved: Mapping[str, Any] | None = None
+    ) -> None:
+        """Start a fit, whose model and optimizers exist.
+
+        Args:
+            position: The framework's own counter now. Above 0, a checkpoint has been restored.
+            steps: The updates that this stands for, or None if `position` counts batches and the
+                batches in an update are unknown.
+            saved: What `state_dict` gave when that checkpoint was written.
+        """
         self.fit_end()
         loop = self._loop
         session = loop.bus.enter_training()
-        self._recorder, history = session.recorder, session.history
-        if not position:
-            self._first_epoch = history.epochs
-        elif position != self._position:
+        recorder = self._recorder = session.recorder
+        if saved or (position and position != self._position):
             with loop.guarded("finding a checkpoint's step"):
-                self._restore(position, steps)
-        loop.fit = history.fits = history.fits + 1
-        loop.phase, loop.stopping, loop.epoch = "train", False, self._first_epoch
-        self._marker = Marker(loop.fit, self._first_epoch, position)
-        self.in_fit, self.updates, self._batches = True, 0, 0
+                self._start = restored_start(session, position, steps, saved)
+                recorder.move_to(self._start.step)
+        else:
+            first_epoch = self._start.first_epoch if position else session.history.epochs
+            self._start = Start(recorder.step, first_epoch)
+        self.fit, self.epoch = session.history.begin_fit(), self._start.first_epoch
+        self.stopping = self._had_loss = self._had_metrics = False
+        self._health = Health(self._refuse, lambda: recorder.step)
+        marker = Marker(self.fit, self.epoch, position)
+        self._steps = Steps(recorder, marker, self._health, self._end_step)
         _unfinished.add(self)
         self._watch()
         if dist := distributed.process_group():
             with loop.guarded("the exchange between ranks"):
-                self.exchange = distributed.Exchange(dist, self._recorder.step, session.fault)
+                self.exchange = distributed.Exchange(dist, recorder.step, session.faults.report)
         self._hook.fit_start(loop=loop)
 
-    def _restore(self, position: int, steps: int) -> None:
-        recorder = self._recorder
-        found = find_checkpoint(recorder.writer.folder, position) if recorder.writer else None
-        recorder.step, self._first_epoch = found or (max(steps, recorder.step), 0)
-
+    @guarded
     def _watch(self) -> None:
-        if self._watcher is not None:
-            self._watcher.remove()
-        hookable = [o for o in self._loop.optimizers if hasattr(o, "register_step_pre_hook")]
-        self._watcher = UpdateWatcher(self, hookable) if hookable else None
+        if "torch" in sys.modules:
+            self._watcher = UpdateWatcher(self._loop, self)
+            self._watcher.start()
 
+    @guarded
+    def _stop_watching(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.stop()
+
+    @guarded
     def fit_end(self, error: BaseException | None = None) -> None:
-        loop = self._loop
+        loop, steps = self._loop, self._steps
         self.evaluation_end()
-        if not self.in_fit:
+        if steps is None:
             if error is not None:  # It failed while setting up.
                 loop.bus.last_fit = fit_status(error)
             return
-        try:
+        with ExitStack() as finish:
+            finish.callback(self._leave_fit, error)
             self.epoch_end()
             self._recorder.drain(wait=True)
+            if error is None:
+                self._check_fit(steps)
             self._hook.fit_end(loop=loop, error=error)
-            if error is None and self._batches > 64 * loop.accumulation() and not self.updates:
-                problem = RuntimeError("it never stepped. Is it the one that trains the model?")
-                loop.bus.session.fault("watching the optimizer", problem)
-        finally:
-            self.in_fit, self._position = False, loop.position()
-            loop.bus.last_fit = fit_status(error)
-            _unfinished.discard(self)
-            self._window.take()
-            if self._watcher is not None:
-                self._watcher.remove()
-            if self.exchange is not None:
-                self.exchange.close()
-            self._watcher = self.exchange = None
+
+    @guarded
+    def _check_fit(self, steps: Steps) -> None:
+        self._health.fit_finished(steps.batches)
+        watcher = self._watcher
+        if watcher and watcher.saw_any and not watcher.saw_declared and self._loop.optimizers:
+            self._refuse(
+                "the optimizer that was given never stepped. The updates that are logged are "
+                "those of another, which does train the model."
+            )
+        if steps.begun and not (self._had_loss or self._had_metrics):
+            self._refuse(
+                f"no step had a loss, so there is no {LOSS_NAME}. {self._loop.loss_advice}"
+            )
+
+    def _leave_fit(self, error: BaseException | None) -> None:
+        exchange, self.exchange, self._steps = self.exchange, None, None
+        self._stop_watching()
+        _unfinished.discard(self)
+        if not isinstance(error, FitRetried):
+            self._loop.bus.last_fit = fit_status(error)
+        if exchange is not None:
+            exchange.close()
+        self._position = self._loop.position()
+
+    @guarded
+    def fit_retried(self) -> None:
+        """End a fit that the framework has given up, and is about to start again."""
+        if self.in_fit:
+            self.fit_end(FitRetried("The trainer gave this attempt up."))
+            self._position = None
+            if self._loop.step == self._start.step:
+                self._loop.bus.session.history.forget_fit(self._start.first_epoch)
 
     @contextmanager
     def ending_fit(self) -> Iterator[None]:
-        """For a framework whose fit call says nothing when it fails."""
+        """End the fit with this block, for a framework whose fit says nothing when it fails."""
         try:
             yield
         except BaseException as error:
@@ -129,170 +220,253 @@ class Events:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        if self._watcher is not None:
-            self._watcher.remove()
+        """Ignore the updates that are made in this block."""
+        self._stop_watching()
         try:
             yield
         finally:
             if self.in_fit:
                 self._watch()
 
-    def epoch_start(self, index: int) -> None:
-        """`index` counts this fit's epochs from 0."""
-        self.epoch_end()
-        loop = self._loop
-        loop.epoch = self._first_epoch + index
-        loop.bus.session.history.epochs = loop.epoch + 1
-        if self._watcher is not None and self._watcher.optimizers != list(loop.optimizers):
-            self._watch()
-        self.in_epoch = True
-        self._hook.epoch_start(loop=loop)
+    @guarded
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data to keep in the framework's checkpoint, for `fit_start` to resume."""
+        bus = self._loop.bus
+        bus.session.recorder.drain(wait=True)
+        return {"run": bus.id, "step": self._loop.step, "first_epoch": self._start.first_epoch}
 
+    # Epochs and evaluations.
+
+    @guarded
+    def epoch_start(self, index: int) -> None:
+        """Start an epoch. `index` counts this fit's epochs from 0."""
+        self.epoch_end()
+        self.in_epoch, self.epoch = True, self._start.first_epoch + index
+        self._loop.bus.session.history.begin_epoch(self.epoch)
+        self._hook.epoch_start(loop=self._loop)
+
+    @guarded
     def epoch_end(self) -> None:
         self.evaluation_end()
         self.batch_end()
-        if self.in_epoch:
-            self.in_epoch = False
+        was_open, self.in_epoch = self.in_epoch, False
+        self._reports.release()
+        if was_open:
             self._hook.epoch_end(loop=self._loop)
 
-    def evaluation_start(self, phase: Phase = "val") -> None:
+    @guarded
+    def evaluation_start(self, phase: Phase = "val", data: Any = None) -> None:
+        """Start an evaluation. `data` is its loader, which may know the size of each batch."""
         self.evaluation_end()
-        self.batch_end()
-        loop = self._loop
-        loop.bus.enter_training()
-        loop.phase, loop.evaluating = phase, True
-        self._hook.evaluation_start(loop=loop)
+        self._interrupted, self._batch = self._batch, None
+        self.phase, self.evaluating = phase, True
+        self._evaluation = Evaluation(data)
+        self._loop.bus.enter_training()
+        self._hook.evaluation_start(loop=self._loop)
 
-    def report(self, metrics: Values, loader: str | None = None) -> None:
-        """The results of an evaluation or a training epoch. They replace batch means by name."""
-        self.batch_end()
-        numbers = {**self._evaluation.pop(loader, Means()).take(), **numbers_in(metrics)}
-        if numbers:
-            self._hook.metrics_reported(loop=self._loop, metrics=numbers, loader=loader)
-
+    @guarded
     def evaluation_end(self, complete: bool = False) -> None:
-        """A `complete` evaluation reports the means of what its batches recorded."""
-        loop = self._loop
-        if loop.evaluating:
-            try:
-                self.batch_end()
-                for loader in list(self._evaluation) if complete else ():
-                    self.report({}, loader)
-                self._hook.evaluation_end(loop=loop)
-            finally:
-                self._evaluation.clear()
-                loop.phase, loop.evaluating = "train", False
-                if not self.in_fit:
-                    loop.bus.session.recorder.drain(wait=True)
-
-    def batch_start(self, batch: Any, loader: str | None = None) -> None:
-        if self.in_batch:
+        """End an evaluation. A `complete` one reports the means of what its batches recorded."""
+        if not self.evaluating:
+            return
+        try:
             self.batch_end()
-        self.in_batch, self._batch, self._loader = True, batch, loader
-        if self._watcher is not None:
+            for loader in self._evaluation.loaders if complete else ():
+                self.report({}, loader)
+            self._hook.evaluation_end(loop=self._loop)
+        finally:
+            self.phase, self.evaluating, self._evaluation = "train", False, Evaluation()
+            self._batch, self._interrupted = self._interrupted, None
+            if not self.in_fit:
+                self._loop.bus.session.recorder.drain(wait=True)
+
+    @guarded
+    def report(self, metrics: Values, loader: str | None = None) -> None:
+        """Log the results of an evaluation or a training epoch, in place of batch means."""
+        found = self._results.sort(metrics)
+        if self.evaluating:
+            self.batch_end()
+            means, clear = self._evaluation.take(loader)
+            if not clear and means.keys() - found.keys():
+                self._refuse(
+                    "the size of the evaluation batches is unclear, so their means may be weighted "
+                    f"wrongly. {self._loop.size_advice}"
+                )
+            found = {**means, **found}
+        self._add_report(found, (self.phase, "eval" if self.evaluating else "epoch", loader), None)
+
+    @guarded
+    def log(
+        self,
+        values: Values,
+        phase: Phase | None = None,
+        loader: str | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Log what the framework's own logger is given. Without a phase, the names are kept."""
+        source: Source = "eval" if self.evaluating and phase == self.phase == "train" else "logged"
+        self._add_report(self._results.sort(values), phase and (phase, source, loader), step)
+
+    def _add_report(
+        self, found: Values, named: tuple[Phase, Source, str | None] | None, step: int | None
+    ) -> None:
+        self._loop.bus.enter_training()
+        hold = self.in_batch and self.in_fit and not self.evaluating and step is None
+        self._reports.add(found, named, step, hold)
+
+    @guarded
+    def supplement(self, choose: Callable[[Mapping[str, float]], Values]) -> None:
+        """Log what `choose` returns, given the scalars that the latest step has logged already."""
+        self._loop.bus.enter_training()
+        self._reports.supplement(choose)
+
+    # Batches.
+
+    @guarded
+    def batch_start(self, batch: Any, loader: str | None = None) -> None:
+        if self._batch is not None:
+            self.batch_end()
+        self._batch = _Batch(batch, loader)
+        if self._watcher is not None and not self.evaluating:
             self._watcher.batch_started()
         self._hook.batch_start(loop=self._loop, batch=batch)
 
-    def record(self, loss: Any = None, metrics: Mapping[Any, Any] | None = None) -> None:
-        """This batch's loss, neither scaled nor divided, and the user's numbers."""
-        if loss is not None and (number := as_number(loss)) is not None:
-            self._numbers["loss" if self._loop.evaluating else _LOSS] = number
-        if metrics:
-            self._numbers.update(numbers_in(metrics))
-
-    def batch_end(self, output: Any = None) -> None:
-        if not self.in_batch:
-            return
-        batch, numbers = self._batch, self._numbers
-        self.in_batch, self._batch, self._numbers = False, None, {}
-        if not self._loop.evaluating:
-            self._end_training_batch(numbers)
-        elif numbers:
-            self._evaluation[self._loader].add(numbers, batch_size(batch) or 1)
-        self._hook.batch_end(loop=self._loop, batch=batch, output=output)
-
-    def _end_training_batch(self, numbers: dict[str | None, Any]) -> None:
-        begun, applied, skipped, doubt = self._begun, self._applied, self._skipped, self._doubt
-        self._begun = self._applied = self._skipped = False
-        self._doubt = None
-        self._batches += 1
-        if _LOSS not in numbers:
-            for name in _LOSS_NAMES:
-                if name in numbers:
-                    numbers[_LOSS] = numbers.pop(name)
-                    break
-        try:
-            if applied:
-                self._end_step(numbers, doubt)
-            elif begun and doubt is None:
-                self._recorder.step -= 1  # The optimizer raised.
-            elif skipped or (self._watcher and self._watcher.batch_ended_without_update()):
-                self._window.take()
+    @guarded
+    def record(
+        self,
+        loss: Any = None,
+        metrics: Mapping[Any, Any] | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        """Take this batch's loss, neither scaled nor divided, and the user's other numbers."""
+        numbers: dict[Any, Any] = self._numbers.sort(metrics) if metrics else {}
+        if loss is not None:
+            if (number := loss if type(loss) is float else as_number(loss)) is None:
+                self._refuse(f"the loss is left out, because it is {describe(loss)}, not a number.")
             else:
-                self._window.add(numbers)
-        finally:
-            if doubt is not None:
-                doubt.complete = True
+                numbers["loss" if self.evaluating else LOSS] = number
+        if self.evaluating:
+            self._evaluation.record(numbers, batch_size)
+        elif self._steps is not None:
+            self._steps.record(numbers)
 
-    def _end_step(self, numbers: dict[str | None, Any], doubt: Doubt | None) -> None:
-        loop, recorder = self._loop, self._recorder
-        if self._window:
-            self._window.add(numbers)
-            numbers = self._window.take()
-        loop.loss = numbers.pop(_LOSS, None)
-        marker, position = self._marker, loop.position() or self._batches
-        recorder.doubt, recorder.in_step_end = doubt, True
-        try:
-            if not (recorder.idle and marker.keeps_pace(position)):
-                recorder.submit(lambda step, time: marker.advance(position, step, time))
-            self._hook.step_end(loop=loop, metrics=numbers)
-        finally:
-            recorder.end_step()
-
-    def update_start(self, optimizer: Any, overflow: Any = None, grad_scale: Any = 1.0) -> None:
-        """Called for you with a torch optimizer. `overflow` is a flag that is still on its GPU."""
-        loop, recorder = self._loop, self._recorder
-        if loop.evaluating:
-            return  # Adapting at test time is not a training step.
-        if not self.in_batch:
-            self.batch_start(None)
-            self._implicit_batch = True
-        if not self._begun:
-            if self.exchange is not None and not self.updates and not distributed.is_lead():
-                with loop.guarded("the exchange between ranks"):
-                    recorder.step = self.exchange.lead_step() or 0
-            self._begun, self.updates = True, self.updates + 1
-            with recorder.lock:
-                recorder.step += 1
-            if overflow is not None:
-                self._doubt = Doubt()
-                recorder.suspect(self._doubt)
-        if self._doubt is not None and overflow is not None:
-            self._doubt.overflows.append(HostCopy(overflow))
-        elif self._doubt is not None:
-            self._doubt.certain = True
-        loop.grad_scale, recorder.doubt = grad_scale, self._doubt
-        try:
-            self._hook.optimizer_before(loop=loop, optimizer=optimizer)
-        finally:
-            loop.grad_scale, recorder.doubt = 1.0, None
-
-    def update_end(self, optimizer: Any) -> None:
-        if not self._begun:
+    @guarded
+    def batch_end(self, output: Any = None) -> None:
+        batch, self._batch = self._batch, None
+        if batch is None:
             return
-        self._applied, self._recorder.doubt = True, self._doubt
+        if self.evaluating:
+            self._end_evaluation_batch(batch)
+        elif self._steps is not None:
+            self._end_training_batch(self._steps, output)
+        self._hook.batch_end(loop=self._loop, batch=batch.data, output=output)
+
+    @guarded
+    def _end_evaluation_batch(self, batch: _Batch) -> None:
+        self._evaluation.end_batch(batch.data, batch.loader)
+
+    @guarded
+    def _end_training_batch(self, steps: Steps, output: Any) -> None:
+        self.in_update, updated = False, steps.applied
+        gone = self._watcher.gradients_are_gone if self._watcher else bool
+        if not steps.end_batch(self._loop.position(), gone):
+            self._health.batch_passed(steps.batches)
+        elif self._reports.held:
+            self._reports.release()
+        if updated and not self._had_loss and output is not None:
+            self._had_metrics = True  # Or the step had an output, which is judged at once.
+            self._report_missing_loss(output)
+
+    def _report_missing_loss(self, output: Any) -> None:
+        if not isinstance(output, Mapping):
+            found = describe(output)
+        elif output:
+            found = f"a dict of {', '.join(map(repr, list(output)[:10]))}"
+        else:
+            return
+        self._had_loss = True  # Or has been told that it has none.
+        self._refuse(
+            f"the step's output is {found}, with no loss to be recognised, so there is no "
+            f"{LOSS_NAME}. {self._loop.loss_advice}"
+        )
+
+    def _end_step(self, numbers: Numbers) -> None:
+        metrics: dict[Any, Any] = numbers
+        loss = self.loss = numbers.pop(LOSS, None)
+        names = self._step_names
+        values = {names.get(name) or self._step_name(name): v for name, v in metrics.items()}
+        if loss is not None:
+            values[LOSS_NAME], self._had_loss = loss, True
+        elif metrics:
+            self._had_metrics = True
+        self._hook.step_end(loop=self._loop, values=values, metrics=metrics)
+
+    def _step_name(self, name: str) -> str:
+        self._step_names[name] = self._loop.bus.session.names.name("train", "step", name)
+        return self._step_names[name]
+
+    # Updates. These are called for you with any optimizer that has `param_groups` and `step`.
+
+    @guarded
+    def clipping(self, gradients: Sequence[Any]) -> None:
+        """Say that these gradients are about to be clipped."""
+        if (steps := self._steps) and self.in_batch and not self.evaluating:
+            joins = steps.is_open and len(self.updating_optimizers) > 1
+            step = self._loop.step + (not joins)
+            self._hook.clip_before(loop=self._loop, gradients=gradients, step=step)
+
+    @guarded
+    def update_start(self, optimizer: Any, overflow: Any = None, grad_scale: Any = 1.0) -> None:
+        """Say that an optimizer is about to update. `overflow` is a flag still on its GPU."""
+        steps = self._steps
+        if steps is None or self.evaluating:
+            return  # Adapting at test time is not a training step.
+        if self._batch is None:
+            self.batch_start(None)
+            self._batch = _Batch(None, implicit=True)
+        if not steps.begun:
+            self._correct_start(steps)
+        steps.start_update(overflow, alone=len(self.updating_optimizers) == 1)
+        self.in_update, self.grad_scale = True, grad_scale
+        self._recorder.depend_on(steps.doubt)
         try:
-            self._hook.optimizer_after(loop=self._loop, optimizer=optimizer)
+            self._hook.optimizer_before(loop=self._loop, optimizer=optimizer)
         finally:
-            self._recorder.doubt = None
-        if self._implicit_batch:
-            self._implicit_batch = False
+            self.grad_scale = 1.0
+            self._recorder.depend_on(None)
+
+    @guarded
+    def _correct_start(self, steps: Steps) -> None:
+        if self._start.guessed_from:
+            step = self._start.corrected(steps.batches + 1, self.updating_optimizers)
+            self._recorder.move_to(step)
+        elif self.exchange is not None and not distributed.is_lead():
+            self._recorder.move_to(self.exchange.lead_step() or 0)
+
+    @guarded
+    def update_end(self, optimizer: Any, rates: Sequence[Any] | None = None) -> None:
+        """Say that it has updated. `rates` are for an optimizer that chooses its own."""
+        steps = self._steps
+        if steps is None or not self.in_update:
+            return
+        self.in_update = False
+        steps.end_update()
+        self._recorder.depend_on(steps.doubt)
+        try:
+            self._hook.optimizer_after(loop=self._loop, optimizer=optimizer, rates=rates)
+        finally:
+            self._recorder.depend_on(None)
+        if self._batch is not None and self._batch.implicit:
             self.batch_end()
 
+    @guarded
     def update_skipped(self) -> None:
-        """This batch's gradients, and those accumulated before it, are thrown away."""
-        self._skipped = True
+        """Say that this batch's gradients, and those accumulated before it, are thrown away."""
+        if self._steps is not None and not self.evaluating:
+            self._steps.skip()
 
+    @guarded
     def discard_window(self) -> None:
-        """The gradients of the batches before this one were thrown away."""
-        self._window.take()
+        """Say that the gradients of the batches before this one were thrown away."""
+        if self._steps is not None:
+            self._steps.discard_window()

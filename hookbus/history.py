@@ -17,6 +17,17 @@ class History:
     """The number of the epoch that the next fit starts with."""
     params: dict[str, Any] = field(default_factory=dict)
 
+    def begin_fit(self) -> int:
+        self.fits += 1
+        return self.fits
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epochs = epoch + 1
+
+    def forget_fit(self, first_epoch: int) -> None:
+        """Give back the numbers of a fit that logged nothing."""
+        self.fits, self.epochs = self.fits - 1, first_epoch
+
 
 def read_history(folder: Path) -> History:
     history = History()
@@ -82,8 +93,9 @@ class Marker:
         self._position = position
         return True
 
-    def advance(self, position: int, step: int, time: float) -> list[records.Record]:
-        if self.keeps_pace(position):
+    def advance(self, position: int, step: int, time: float, force: bool) -> list[records.Record]:
+        """Move on to `position`. `force` is for a batch that made several steps."""
+        if not force and self.keeps_pace(position):
             return []
         stride = self._stride = self._stride_to(position)
         self._position = position

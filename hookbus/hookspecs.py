@@ -7,6 +7,7 @@
             batch_start
             forward and backward
             for each optimizer that really updates on this batch:
+                clip_before             # if its gradients are clipped
                 optimizer_before        # the first one moves loop.step
                 optimizer.step()
                 optimizer_after
@@ -67,15 +68,23 @@ class LifecycleHooks:
         """`output` is what the step returned, or None if it did not return."""
 
     @hookspec
+    def clip_before(self, loop: Loop, gradients: Sequence[Any], step: int) -> None:
+        """These tensors are about to be clipped in place, for an update that would be `step`."""
+
+    @hookspec
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
         """Gradients are complete and clipped. Divide them by `loop.grad_scale`."""
 
     @hookspec
-    def optimizer_after(self, loop: Loop, optimizer: Any) -> None: ...
+    def optimizer_after(self, loop: Loop, optimizer: Any, rates: Sequence[Any] | None) -> None:
+        """`rates` is None unless the optimizer chose its own. One that cannot be known is None."""
 
     @hookspec
-    def step_end(self, loop: Loop, metrics: Mapping[str, Any]) -> None:
-        """`loop.loss` and the user's `metrics` are means over this step's batches."""
+    def step_end(self, loop: Loop, values: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+        """`values` has the means over this step's batches, under names such as `train/loss`.
+
+        `metrics` has those besides the loss, under the names that the user gave them.
+        """
 
     @hookspec
     def evaluation_start(self, loop: Loop) -> None: ...
@@ -84,8 +93,17 @@ class LifecycleHooks:
     def evaluation_end(self, loop: Loop) -> None: ...
 
     @hookspec
-    def metrics_reported(self, loop: Loop, metrics: Mapping[str, Any], loader: str | None) -> None:
-        """Results of an epoch or evaluation, under the user's names. `loader` tells which."""
+    def metrics_reported(
+        self,
+        loop: Loop,
+        values: Mapping[str, Any],
+        metrics: Mapping[str, Any],
+        loader: str | None,
+    ) -> None:
+        """`values` has the results of an epoch or evaluation, under names such as `val/loss`.
+
+        `metrics` has them under the user's names, and `loader` tells which data they are of.
+        """
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint
 
 from hookbus import discovery
 from hookbus.errors import SetupError
+from hookbus.faults import Faults
 from hookbus.registration import plugin_manager, sink_manager
 
 
@@ -42,7 +43,11 @@ def _problem(kind: discovery.Kind, entry: EntryPoint) -> str | None:
             except TypeError:
                 return None  # It needs options, so loading is all that can be tried.
             loaded = loaded()
-        _ = sink_manager(loaded) if kind == "sink" else plugin_manager([loaded], None)
+        _ = (
+            sink_manager(loaded)
+            if kind == "sink"
+            else plugin_manager([loaded], Faults(strict=True, keep=None))
+        )
     except SetupError as error:
         return str(error)
     except (Exception, SystemExit) as error:

@@ -53,6 +53,14 @@ class Writer:
             del self._backlog[:written]
             self.size += written
 
+    def replace_header(self, header: Header) -> None:
+        """Rewrite the first line. This moves every record's id, so no sink may have any yet."""
+        path, draft = self.folder / JOURNAL, self.folder / f"{JOURNAL}.new"
+        self.size = draft.write_bytes(encode(header) + path.read_bytes().partition(b"\n")[2])
+        draft.replace(path)
+        self._file.close()
+        self._file = path.open("ab", buffering=0)
+
     @property
     def unwritten(self) -> int:
         """How many records have not reached the disk."""

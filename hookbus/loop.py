@@ -29,18 +29,31 @@ class Loop(Protocol):
 
     framework: str
     bus: Bus
+    export_packages: Collection[str]
+    """The packages that are needed to load what `export` adds."""
 
-    phase: Phase
-    evaluating: bool
-    """True in any evaluation, also one on the training data."""
-    epoch: int
-    """From 0, rising across the fits of a run."""
-    fit: int
-    """From 1."""
-    loss: Any
-    """The latest step's loss: a float, a tensor that is still on its GPU, or None."""
-    grad_scale: Any
-    """What gradients are multiplied by in `optimizer_before`. 1.0, but for fused optimizers."""
+    @property
+    def phase(self) -> Phase: ...
+
+    @property
+    def evaluating(self) -> bool:
+        """True in any evaluation, also one on the training data."""
+
+    @property
+    def epoch(self) -> int:
+        """From 0, rising across the fits of a run."""
+
+    @property
+    def fit(self) -> int:
+        """From 1."""
+
+    @property
+    def loss(self) -> Any:
+        """The latest step's loss: a float, a tensor that is still on its GPU, or None."""
+
+    @property
+    def grad_scale(self) -> Any:
+        """What gradients are multiplied by in `optimizer_before`. 1.0, but for fused optimizers."""
 
     @property
     def step(self) -> int: ...
@@ -50,7 +63,12 @@ class Loop(Protocol):
         """The live model, without its distributed or compiled wrapper."""
 
     @property
-    def optimizers(self) -> Sequence[Any]: ...
+    def optimizers(self) -> Sequence[Any]:
+        """The optimizers as the trainer holds them."""
+
+    @property
+    def updating_optimizers(self) -> Sequence[Any]:
+        """Those that the hooks are given: without their wrappers, and with any that came later."""
 
     def hyperparameters(self, optimizer: Any) -> list[dict[str, Any]]:
         """Each group's settings now, with the names `lr`, `momentum` and `weight_decay`."""
@@ -69,10 +87,13 @@ class Loop(Protocol):
     ) -> None:
         """As `log_later`, with each rank's values. Call it at most once a step for a topic."""
 
+    def notice(self, source: str, message: str) -> None:
+        """Warn once, and keep the warning in the run."""
+
     def checkpoints(self) -> Checkpoints: ...
 
     def best_weights(self) -> Values | None:
-        """The best checkpoint's state dict, unless the model already holds it."""
+        """What the best checkpoint changes in the model's state dict, if anything."""
 
     def export(self, folder: Path) -> None:
         """Add whatever else the framework needs for prediction to a saved model."""

@@ -8,9 +8,6 @@ class Means:
     def __init__(self) -> None:
         self._totals: dict[Any, tuple[Any, float]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._totals)
-
     def add(self, values: Mapping[Any, Any], weight: float = 1) -> None:
         for name, value in values.items():
             total, weights = self._totals.get(name, (0.0, 0))

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from hookbus.errors import expect
+from hookbus.errors import SetupError, expect
+from hookbus.own_rates import ignores_its_rate
 from hookbus.tensors import is_tensor
 
 _SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr")
@@ -23,12 +24,42 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def is_optimizer(value: object) -> bool:
+    return (
+        not isinstance(value, type)
+        and hasattr(value, "param_groups")
+        and callable(getattr(value, "step", None))
+    )
+
+
+def inner_optimizers(optimizer: Any, outer: tuple[Any, ...] = ()) -> list[Any]:
+    """Return the optimizers that do the updating inside a wrapper such as Lookahead or SAM."""
+    held: list[Any] = []
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        if name not in ("state", "param_groups"):
+            parts = list(value.values()) if isinstance(value, dict) else value
+            held += parts if isinstance(parts, list | tuple) else [value]
+    outer = (*outer, optimizer)
+    inner = {id(o): o for o in held if is_optimizer(o) and not any(o is each for each in outer)}
+    found = [leaf for each in inner.values() for leaf in inner_optimizers(each, outer)]
+    if len(found) == 1 and hasattr(optimizer, "consolidate_state_dict"):
+        return [optimizer]  # ZeRO's inner optimizer has only this rank's share.
+    return found or [optimizer]
+
+
 def checked_optimizers(given: Any) -> list[Any]:
     listed = list(given) if isinstance(given, list | tuple) else [given]
     found = [unwrap_optimizer(optimizer) for optimizer in listed]
-    valid = bool(found) and all(hasattr(each, "register_step_pre_hook") for each in found)
+    valid = bool(found) and all(is_optimizer(o) for each in found for o in inner_optimizers(each))
     expect("optimizer", given, valid, "a torch optimizer or a list of them, as in optimizer=opt")
     return found
+
+
+def counted_updates(optimizers: Sequence[Any]) -> int:
+    """Return the most updates that any of these has counted, as Adam does, or else 0."""
+    states = (state for o in optimizers for state in getattr(o, "state", {}).values())
+    counts = (s["step"] for s in states if isinstance(s, dict) and "step" in s)
+    return max(map(int, counts), default=0)
 
 
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
@@ -37,7 +68,7 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
         settings = group.copy()
         for name in _NOT_SETTINGS.intersection(group):
             del settings[name]
-        for index, beta in enumerate(group.get("betas", ()), 1):
+        for index, beta in enumerate(group.get("betas") or (), 1):
             name = "momentum" if index == 1 and "momentum" not in group else f"beta{index}"
             settings[name] = beta
         groups.append(settings)
@@ -45,16 +76,26 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
 
 
 def find_schedulers(optimizers: Sequence[Any]) -> list[Any]:
-    """An optimizer has no link to its schedulers, so they are found by what refers to it."""
-    scheduled = [o for o in optimizers if any("initial_lr" in group for group in o.param_groups)]
-    if not scheduled:
-        return []
+    """Return torch's schedulers of these optimizers."""
     base = sys.modules["torch"].optim.lr_scheduler.LRScheduler
+    return [each for each in any_schedulers(optimizers) if isinstance(each, base)]
+
+
+def any_schedulers(optimizers: Sequence[Any]) -> list[Any]:
+    """Return the schedulers of any library. An optimizer has no link to them, so all are tried."""
+    inner = {id(leaf) for optimizer in optimizers for leaf in inner_optimizers(optimizer)}
+    objects = gc.get_objects()
+    classes = {
+        cls
+        for cls in set(map(type, objects))
+        if any(base.__name__.endswith(("Scheduler", "Schedule")) for base in cls.__mro__)
+        and hasattr(cls, "step")
+    }
+    candidates = [each for each in objects if type(each) in classes]
     return [
-        candidate
-        for candidate in gc.get_objects()
-        if base in type(candidate).__mro__
-        and any(unwrap_optimizer(getattr(candidate, "optimizer", None)) is o for o in scheduled)
+        each
+        for each in candidates
+        if inner.intersection(map(id, inner_optimizers(getattr(each, "optimizer", None))))
     ]
 
 
@@ -64,10 +105,16 @@ def describe_schedulers(schedulers: Iterable[Any]) -> dict[str, Collection[str]]
         if getattr(each, "cycle_momentum", False)
         else ("lr",)
         for each in schedulers
+        if each is not None
     }
 
 
 def peak_rates(optimizers: Sequence[Any]) -> list[float]:
+    for optimizer in filter(ignores_its_rate, optimizers):
+        raise SetupError(
+            f"This {type(optimizer).__name__} sets its own rate, so there is none to find. "
+            "To search, give it lr= and relative_step=False."
+        )
     return [rate for o in optimizers for rate in _peaks(o, find_schedulers([o]))]
 
 

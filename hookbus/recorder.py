@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from hookbus.faults import Faults
 from hookbus.journal import Writer
 from hookbus.records import Record, Scalars
 from hookbus.tensors import Pending
@@ -18,6 +19,8 @@ Build = Callable[[int, float], Iterable[Record]]
 class Doubt:
     """An update that a GPU may have skipped. A fused optimizer decides that on the device."""
 
+    on_settled: Callable[[bool], None]
+    """Is told whether the update was skipped."""
     overflows: list[Pending] = field(default_factory=list)
     certain: bool = False
     """Another optimizer did update on this batch."""
@@ -37,6 +40,7 @@ class _Entry:
     at_current_step: bool
     update: bool
     doubt: Doubt | None
+    source: str
 
     def ready(self) -> bool:
         return all(value.ready() for value in self.waits)
@@ -45,17 +49,16 @@ class _Entry:
 class Recorder:
     """Owns the step counter. `writer` is None where nothing is to be written."""
 
-    def __init__(self, on_fault: Callable[[str, Exception], None]) -> None:
+    def __init__(self, faults: Faults) -> None:
         self.writer: Writer | None = None
         self.step = 0
-        self.doubt: Doubt | None = None
-        """While set, records belong to this update, and are dropped if it was skipped."""
-        self.in_step_end = False
-        """While set, the scalars of plugins make one line, which `end_step` writes."""
         self.lock = threading.RLock()
+        self._doubt: Doubt | None = None
+        self._line_is_open = False
         self._shared: Scalars | None = None
+        self._step_lines: list[Scalars] = []
         self._queue: deque[_Entry | Doubt] = deque()
-        self._on_fault = on_fault
+        self._faults = faults
 
     @property
     def idle(self) -> bool:
@@ -76,23 +79,49 @@ class Recorder:
     ) -> None:
         with self.lock:
             at = self.step if step is None else step
-            update = from_plugin and self.in_step_end
+            update = from_plugin and self._line_is_open
+            source = self._faults.running or "a logged value"
             if waits or self._queue:
-                entry = _Entry(waits, build, at, time.time(), step is None, update, self.doubt)
-                self._queue.append(entry)
+                now, current = time.time(), step is None
+                self._queue.append(
+                    _Entry(waits, build, at, now, current, update, self._doubt, source)
+                )
                 self.drain()
             else:
-                self._write(build, at, time.time(), update)
+                self._write(build, at, time.time(), update, source)
 
-    def end_step(self) -> None:
+    def move_to(self, step: int) -> None:
         with self.lock:
-            self.in_step_end, self.doubt = False, None
+            self.step = step
+
+    def begin_step(self, doubt: Doubt | None) -> None:
+        """Count a step. If it is in doubt, later records wait until that is settled."""
+        with self.lock:
+            self.step += 1
+            if doubt is not None:
+                self._queue.append(doubt)
+
+    def cancel_step(self) -> None:
+        with self.lock:
+            self.step -= 1
+
+    def depend_on(self, doubt: Doubt | None) -> None:
+        """Make the records that follow belong to this update, and go if it was skipped."""
+        self._doubt = doubt
+
+    def open_line(self, doubt: Doubt | None) -> None:
+        """Gather the scalars that plugins log into one line, which `close_line` writes."""
+        self._doubt, self._line_is_open = doubt, True
+
+    def close_line(self) -> None:
+        with self.lock:
+            self._line_is_open, self._doubt = False, None
             self._write_shared()
 
-    def suspect(self, doubt: Doubt) -> None:
-        """Hold later records until it is known whether the current step took place."""
-        with self.lock:
-            self._queue.append(doubt)
+    def logged_with(self, step: int) -> dict[str, float]:
+        """Return the scalars that plugins logged as this step ended, if it is the latest."""
+        lines = (line for line in self._step_lines if line.step == step)
+        return {name: value for line in lines for name, value in line.values.items()}
 
     def drain(self, wait: bool = False) -> None:
         with self.lock:
@@ -101,7 +130,7 @@ class Recorder:
                 if isinstance(head, Doubt):
                     self._settle(head)
                 elif head.doubt is None or not head.doubt.skipped:
-                    self._write(head.build, head.step, head.time, head.update)
+                    self._write(head.build, head.step, head.time, head.update, head.source)
             self._write_shared()
 
     def _settle(self, doubt: Doubt) -> None:
@@ -111,8 +140,9 @@ class Recorder:
             for entry in self._queue:
                 if isinstance(entry, _Entry) and entry.at_current_step:
                     entry.step -= 1
+        doubt.on_settled(doubt.skipped)
 
-    def _write(self, build: Build, step: int, when: float, update: bool) -> None:
+    def _write(self, build: Build, step: int, when: float, update: bool, source: str) -> None:
         try:
             for record in build(step, when):
                 line = self._shared
@@ -124,13 +154,16 @@ class Recorder:
                     self._write_shared()
                     self._shared = Scalars(record.values, True, step=step, time=when)
         except OSError as error:
-            self._on_fault("the disk", error)
+            self._faults.report("the disk", error)
         except Exception as error:
-            self._on_fault("a logged value", error)
+            self._faults.report(source, error)
 
     def _write_shared(self) -> None:
         if self._shared is not None:
             record, self._shared = self._shared, None
+            if self._step_lines and self._step_lines[0].step != record.step:
+                self._step_lines.clear()
+            self._step_lines.append(record)
             self._append(record)
 
     def _append(self, record: Record) -> None:
@@ -138,4 +171,4 @@ class Recorder:
             try:
                 self.writer.append(record)
             except OSError as error:
-                self._on_fault("the disk", error)
+                self._faults.report("the disk", error)

@@ -6,9 +6,8 @@ from typing import Any
 import pluggy
 
 from hookbus.errors import SetupError, choices
+from hookbus.faults import Faults
 from hookbus.hookspecs import PROJECT, LifecycleHooks, SinkHooks
-
-OnFault = Callable[[str, Exception], None]
 
 
 def hook_names(specs: type) -> list[str]:
@@ -26,14 +25,14 @@ def sink_manager(sink: object) -> pluggy.PluginManager:
     return manager
 
 
-def plugin_manager(plugins: Sequence[object], on_fault: OnFault | None) -> pluggy.PluginManager:
-    """With `on_fault`, a plugin's exception goes there and the other plugins still run."""
+def plugin_manager(plugins: Sequence[object], faults: Faults) -> pluggy.PluginManager:
+    """Register plugins so that one's exception is a fault, and the others still run."""
     manager = _manager(LifecycleHooks, plugins)
-    if on_fault is not None:
+    if not faults.strict:
         for name in hook_names(LifecycleHooks):
             for impl in getattr(manager.hook, name).get_hookimpls():
                 guard = _guard_wrapper if impl.wrapper else _guard
-                impl.function = guard(impl.function, f"{label(impl.plugin)}.{name}", on_fault)
+                impl.function = guard(impl.function, f"{label(impl.plugin)}.{name}", faults)
     return manager
 
 
@@ -78,25 +77,26 @@ def _check(manager: pluggy.PluginManager, plugin: object, known: list[str]) -> N
         )
 
 
-def _guard(function: Callable[..., Any], source: str, on_fault: OnFault) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> None:
+def _guard(function: Callable[..., Any], source: str, faults: Faults) -> Callable[..., Any]:
+    def guard(*args: Any, **kwargs: Any) -> None:
+        faults.running = source
         try:
             function(*args, **kwargs)
         except Exception as error:
-            on_fault(source, error)
+            faults.report(source, error)
+        finally:
+            faults.running = None
 
-    return guarded
+    return guard
 
 
-def _guard_wrapper(
-    function: Callable[..., Any], source: str, on_fault: OnFault
-) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
+def _guard_wrapper(function: Callable[..., Any], source: str, faults: Faults) -> Callable[..., Any]:
+    def guard(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
         try:
             wrapper = function(*args, **kwargs)
             next(wrapper)
         except Exception as error:
-            on_fault(source, error)
+            faults.report(source, error)
             return (yield)
         result = yield
         try:
@@ -104,7 +104,7 @@ def _guard_wrapper(
         except StopIteration:
             pass
         except Exception as error:
-            on_fault(source, error)
+            faults.report(source, error)
         return result
 
-    return guarded
+    return guard

@@ -12,14 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from hookbus import distributed, journal, records
 from hookbus.delivery.fleet import Fleet
 from hookbus.delivery.routes import Route, ledger_for
+from hookbus.faults import Faults
 from hookbus.history import History, read_history
 from hookbus.liveness import Claim
-from hookbus.masking import mask, secrets_in
 from hookbus.messages import announce, logger
-from hookbus.names import unclaimed
+from hookbus.metric_names import MetricNames
+from hookbus.names import unclaimed, valid_text
 from hookbus.recorder import Recorder
 from hookbus.records import RunStatus
 
@@ -37,11 +40,14 @@ class Session:
         *,
         strict: bool = False,
         patience: float = 30.0,
+        silent: bool = False,
     ) -> None:
         self.header = header
         self.folder = folder
         self.strict = strict
-        self.recorder = Recorder(self.fault)
+        self.faults = Faults(strict, None if silent else self._keep_fault)
+        self.recorder = Recorder(self.faults)
+        self.names = MetricNames()
         self.history = History()
         self.opened = False
         self.started = False
@@ -54,7 +60,6 @@ class Session:
         self._patience = patience
         self._claim: Claim | None = None
         self._fleet: Fleet | None = None
-        self._faults: set[str] = set()
         self._closing = threading.Event()
         self._supervisor: threading.Thread | None = None
         self._resumed = False
@@ -95,11 +100,11 @@ class Session:
             outcome = f"The run is kept in {self.folder} instead"
         except OSError:
             outcome = "Nothing is being logged"
-        self.fault("the disk", OSError(f"cannot write {wanted} ({cause}). {outcome}"))
+        self.faults.report("the disk", OSError(f"cannot write {wanted} ({cause}). {outcome}"))
 
     def _recall(self) -> None:
         self.history = read_history(self.folder)
-        self.recorder.step = self.history.step
+        self.recorder.move_to(self.history.step)
 
     def start(self, supervised: bool = True) -> None:
         """Start the couriers. Call this on the user's thread, where a tracker's own run shows."""
@@ -119,7 +124,7 @@ class Session:
             try:
                 self._dispatch(self._fleet, route, copies)
             except Exception as error:
-                self.fault(f"the sink {route.name}", error)
+                self.faults.report(f"the sink {route.name}", error)
         if supervised:
             self._supervisor = threading.Thread(target=self._supervise, name="hookbus", daemon=True)
             self._supervisor.start()
@@ -153,12 +158,13 @@ class Session:
                 self._recall()
                 self.recorder.writer = journal.Writer(self.folder)
             except OSError as error:
-                self.fault("the disk", error)
+                self.faults.report("the disk", error)
 
     def become_guest(self) -> None:
         """Forget the parent's locks, file and couriers, without touching them."""
-        step, self.recorder = self.recorder.step, Recorder(self.fault)
-        self.recorder.step, self.guest = step, True
+        step, self.recorder = self.recorder.step, Recorder(self.faults)
+        self.recorder.move_to(step)
+        self.guest = True
         self._claim = self._fleet = self._supervisor = None
 
     def catch_up(self) -> None:
@@ -173,17 +179,18 @@ class Session:
                 self.history.params.update(fresh)
                 self.recorder.add(records.Params(fresh, step=self.recorder.step, time=time.time()))
 
-    def fault(self, source: str, error: Exception) -> None:
-        """Report a problem once and keep it in the run. Training goes on, unless strict."""
-        if self.strict:
-            raise error
-        if source not in self._faults:
-            self._faults.add(source)
-            message = mask(f"{type(error).__name__}: {error}", secrets_in())[:2000]
-            logger.warning(f"{source} failed, and training goes on. {message}")
-            self.recorder.add(
-                records.Fault(source, message, step=self.recorder.step, time=time.time())
-            )
+    def rename(self, name: str) -> None:
+        """Name a run that has no name of its own, while no sink has seen it."""
+        if self.started or self.guest or self._resumed or self.header.name != self.folder.name:
+            return
+        header = msgspec.structs.replace(self.header, name=valid_text(name))
+        with self.recorder.lock:
+            if self.recorder.writer is not None:
+                self.recorder.writer.replace_header(header)
+            self.header = header
+
+    def _keep_fault(self, source: str, message: str) -> None:
+        self.recorder.add(records.Fault(source, message, step=self.recorder.step, time=time.time()))
 
     def flush(self) -> bool:
         if self.closed:

@@ -2,7 +2,6 @@
 
 import numbers
 import sys
-from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -73,7 +72,7 @@ def as_number(value: Any) -> Any:
     if type(value) is float:
         return value
     if is_tensor(value):
-        if value.numel() != 1:
+        if value.is_nested or value.numel() != 1:
             return None
         if is_sharded(value):
             value = value.to_local()
@@ -86,26 +85,4 @@ def as_number(value: Any) -> Any:
         return float(value)
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         return float(value.item()) if value.dtype.kind in "biuf" else None
-    return None
-
-
-def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The single numbers in a mapping. Nested names are joined with slashes."""
-    found = {}
-    for name, value in values.items():
-        if (number := value if type(value) is float else as_number(value)) is not None:
-            found[f"{prefix}{name}"] = number
-        elif isinstance(value, Mapping):
-            found.update(numbers_in(value, f"{prefix}{name}/"))
-    return found
-
-
-def batch_size(batch: Any) -> int | None:
-    """The length of the first tensor or array in a batch of any nesting."""
-    if hasattr(batch, "shape"):
-        return int(batch.shape[0]) if len(batch.shape) else None
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    if isinstance(batch, list | tuple):
-        return next((size for size in map(batch_size, batch) if size is not None), None)
     return None

@@ -2,6 +2,8 @@
 
 import gc
 import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hookbus import discovery
@@ -11,7 +13,8 @@ from hookbus.errors import SetupError, choices
 
 Trainer = TypeVar("Trainer")
 
-_one_line_buses: list[Bus] = []
+_one_line_buses: dict[Bus, Callable[[], object]] = {}
+"""Each with a weak reference to whatever else, besides a trainer, may still use it."""
 
 
 def wrap(trainer: Trainer, **options: Any) -> Trainer:
@@ -26,9 +29,14 @@ def wrap(trainer: Trainer, **options: Any) -> Trainer:
         raise SetupError(f"Unknown option {option!r} for wrap. {choices(option, known)}")
     bus = Bus(**{name: value for name, value in options.items() if name in for_bus})
     bus.wrap(trainer, **{name: value for name, value in options.items() if name not in for_bus})
-    _close_abandoned()
-    _one_line_buses.append(bus)
+    close_when_abandoned(bus)
     return trainer
+
+
+def close_when_abandoned(bus: Bus, owner: object = None) -> None:
+    """Have a later run close this one, once its trainers and its `owner` are gone."""
+    _close_abandoned()
+    _one_line_buses[bus] = (lambda: None) if owner is None else weakref.ref(owner)
 
 
 def bus_of(trainer: object) -> Bus:
@@ -43,9 +51,9 @@ def bus_of(trainer: object) -> Bus:
 
 def _close_abandoned() -> None:
     """Otherwise a sweep in one process would keep every trial's couriers until its end."""
-    if any(bus.session.opened and bus.loops for bus in _one_line_buses):
+    if any(bus.session.opened and (bus.loops or owner()) for bus, owner in _one_line_buses.items()):
         gc.collect()  # A trainer and its callbacks refer to each other.
-    for bus in [bus for bus in _one_line_buses if not bus.loops]:
-        _one_line_buses.remove(bus)
+    for bus in [bus for bus, owner in _one_line_buses.items() if not (bus.loops or owner())]:
+        del _one_line_buses[bus]
         if bus.session.opened:
             bus.close()

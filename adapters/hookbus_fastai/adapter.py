@@ -8,9 +8,11 @@ from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, SkipToEpoch
-from fastai.optimizer import OptimWrapper, average_grad, l2_reg, sgd_step, weight_decay
+from fastai.optimizer import Optimizer, OptimWrapper, average_grad, l2_reg, sgd_step, weight_decay
+from fastcore.xtras import is_listy
 
 from hookbus import Adapter, optimizers
+from hookbus.guard import guarded_around
 from hookbus.loaders import LoaderNames
 from hookbus.loop import Checkpoints, MakeFeed, Values
 from hookbus.models import unwrap_model
@@ -30,10 +32,11 @@ def skipped_epochs(callback: Any) -> int:
 
 class FastaiAdapter(Adapter):
     framework = "fastai"
+    export_packages = ("fastai",)
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self.muted = self.fitting = self.validating_only = self.stepping = False
+        self.muted = self.fitting = self.validating_only = False
         self.batches = 0
         self.loader: str | None = None
         self._loaders = LoaderNames()
@@ -50,14 +53,16 @@ class FastaiAdapter(Adapter):
         patch(cleanup, self.trainer, "validate", self._validate)
         patch(cleanup, self.trainer, "get_preds", self._get_preds)
 
+    @guarded_around
     def _fit(self, fit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.fitting, self.stepping = True, False
+        self.fitting = True
         try:
             with self.events.ending_fit():
                 return fit(*args, **kwargs)
         finally:
             self.fitting = self.muted = False
 
+    @guarded_around
     def _validate(self, validate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.validating_only = True
         try:
@@ -66,6 +71,7 @@ class FastaiAdapter(Adapter):
             self.validating_only = False
             self.events.evaluation_end()
 
+    @guarded_around
     def _get_preds(self, get_preds: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_muted, self.muted = self.muted, True
         try:
@@ -84,9 +90,17 @@ class FastaiAdapter(Adapter):
         )
         self.events.fit_start(self.batches, self.batches // self.accumulation())
 
-    def name_loader(self, loader: Any) -> str:
-        """Counted from 1, after the learner's own validation data."""
-        return str(int(self._loaders.name(loader, self.step) or 0) + 1)
+    def begin_evaluation(self) -> None:
+        data, loaders = self.trainer.dl, self.trainer.dls.loaders
+        own = loaders[1] if len(loaders) > 1 else ()
+        phase, self.loader = self._loaders.identify(data, self.step, training=loaders[0], own=own)
+        self.events.evaluation_start(phase)
+
+    def class_names(self) -> Sequence[str]:
+        vocab = getattr(self.trainer.dls, "vocab", None)
+        if vocab is not None and len(vocab) and is_listy(vocab[-1]):
+            vocab = vocab[-1]  # Text has one vocabulary for its tokens, and one for its labels.
+        return [] if vocab is None else list(map(str, vocab))
 
     @property
     def model(self) -> Any:
@@ -106,8 +120,9 @@ class FastaiAdapter(Adapter):
         )
 
     def hyperparameters(self, optimizer: Any) -> list[dict[str, Any]]:
-        if isinstance(optimizer, OptimWrapper):
-            return optimizers.hyperparameters(optimizer.opt)
+        optimizer = optimizers.inner_optimizers(optimizer)[0]
+        if not isinstance(optimizer, Optimizer):
+            return optimizers.hyperparameters(optimizer)
         groups = [{_CANONICAL.get(k, k): v for k, v in group.items()} for group in optimizer.hypers]
         steps = optimizer.cbs.items
         if sgd_step in steps and average_grad not in steps:

@@ -7,21 +7,28 @@ from typing import TYPE_CHECKING, Any
 from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import Recorder
 
-from hookbus.loaders import same_data
+from hookbus.guard import guarded
 
 if TYPE_CHECKING:
     from hookbus_fastai.adapter import FastaiAdapter
 
+_SMOOTH_LOSS = "loss_smooth"
+
 
 class _Relay(Callback):
+    """A handler that returns True cancels the fit."""
+
     def __init__(self, loop: FastaiAdapter) -> None:
         self.hookbus_loop = loop
 
     def __call__(self, event_name: str) -> None:
         # The base class would rewrite errors, and look each missing name up on the learner.
         handler = getattr(type(self), event_name, None)
-        if handler is not None and not self.hookbus_loop.muted:
-            handler(self, self.hookbus_loop, self.hookbus_loop.events, self.learn)
+        if handler is not None and not self.hookbus_loop.muted and handler(self):
+            raise CancelFitException
+
+    def fault(self, where: str, error: Exception) -> None:
+        self.hookbus_loop.fault(where, error)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return Callback, (), {"learn": self.learn}  # An exported learner loads without hookbus.
@@ -31,73 +38,76 @@ class HookbusEarly(_Relay):
     """After the recorder, and before the callbacks that can cancel a fit."""
 
     order = Recorder.order + 5
+    smooth_loss_is_logged = False
 
-    def after_loss(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if learn.training and len(learn.yb):
-            events.record(learn.loss)
+    @guarded
+    def after_loss(self) -> None:
+        if self.learn.training and len(self.learn.yb):
+            self.hookbus_loop.events.record(self.learn.loss)
 
-    def after_cancel_step(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        events.update_skipped()
-        loop.stepping = False
+    @guarded
+    def after_cancel_step(self) -> None:
+        self.hookbus_loop.events.update_skipped()
 
-    def after_step(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if loop.stepping:
-            loop.stepping = False
-            events.update_end(learn.opt)
-
-    def after_batch(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
+    @guarded
+    def after_batch(self) -> bool:
+        events, learn = self.hookbus_loop.events, self.learn
+        if events.updated and not events.evaluating:
+            events.record(metrics={_SMOOTH_LOSS: vars(learn).get("smooth_loss")})
+        self.smooth_loss_is_logged = events.updated
         truths = learn.yb[0] if len(learn.yb) else None
         events.batch_end({"predictions": vars(learn).get("pred"), "ground_truths": truths})
-        if loop.stopping:
-            raise CancelFitException
+        return events.stopping
 
-    def after_train(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        recorder = vars(learn).get("recorder")
-        if recorder is not None and recorder.train_metrics and not recorder.cancel_train:
-            events.report(_newest(recorder, [metric.name for metric in learn.metrics]))
+    @guarded
+    def after_train(self) -> None:
+        recorder = vars(self.learn).get("recorder")
+        if recorder is not None and not recorder.cancel_train:
+            metrics = self.learn.metrics if recorder.train_metrics else []
+            found = _newest(recorder, [_SMOOTH_LOSS, *(metric.name for metric in metrics)])
+            if self.smooth_loss_is_logged:
+                del found[_SMOOTH_LOSS]
+            self.hookbus_loop.events.report(found)
 
-    def after_validate(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        recorder = vars(learn).get("recorder")
+    @guarded
+    def after_validate(self) -> None:
+        loop, recorder = self.hookbus_loop, vars(self.learn).get("recorder")
         if loop.evaluating and recorder and recorder.valid_metrics and not recorder.cancel_valid:
-            names = ["loss", *(metric.name for metric in learn.metrics)]
-            events.report(_newest(recorder, names), loop.loader)
-        events.evaluation_end()
+            names = ["loss", *(metric.name for metric in self.learn.metrics)]
+            loop.events.report(_newest(recorder, names), loop.loader)
+        loop.events.evaluation_end()
 
-    def after_epoch(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if not loop.validating_only:
-            events.epoch_end()
+    @guarded
+    def after_epoch(self) -> None:
+        if not self.hookbus_loop.validating_only:
+            self.hookbus_loop.events.epoch_end()
 
 
 class HookbusLate(_Relay):
-    """After the callbacks that set rates, clip gradients or skip a step."""
+    """After the callbacks that change the batch or the optimizer."""
 
     order = 1000
 
-    def before_fit(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if loop.fitting and not loop.validating_only:
-            loop.begin_fit()
+    @guarded
+    def before_fit(self) -> None:
+        if self.hookbus_loop.fitting and not self.hookbus_loop.validating_only:
+            self.hookbus_loop.begin_fit()
 
-    def before_train(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if events.in_fit:
-            events.epoch_start(learn.epoch)
+    @guarded
+    def before_train(self) -> None:
+        if self.hookbus_loop.events.in_fit:
+            self.hookbus_loop.events.epoch_start(self.learn.epoch)
 
-    def before_validate(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        on_training_data = same_data(learn.dl, learn.dls.train)
-        if len(learn.dls.loaders) > 1 and same_data(learn.dl, learn.dls.valid):
-            on_training_data, loop.loader = False, None
-        else:
-            loop.loader = None if on_training_data else loop.name_loader(learn.dl)
-        events.evaluation_start("train" if on_training_data else "val")
+    @guarded
+    def before_validate(self) -> None:
+        self.hookbus_loop.begin_evaluation()
 
-    def before_batch(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if events.in_fit or loop.evaluating:
+    @guarded
+    def before_batch(self) -> None:
+        loop, learn = self.hookbus_loop, self.learn
+        if loop.evaluating or (loop.events.in_fit and learn.training):
             loop.batches += not loop.evaluating
-            events.batch_start((*learn.xb, *learn.yb))
-
-    def before_step(self, loop: FastaiAdapter, events: Any, learn: Any) -> None:
-        if events.in_fit:
-            loop.stepping = True
-            events.update_start(learn.opt)
+            loop.events.batch_start((*learn.xb, *learn.yb))
 
 
 def _newest(recorder: Any, names: list[str]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import torch
 
+from hookbus.plugins import model_file
 from hookbus.snapshot import Snapshot
 
 
@@ -31,7 +31,7 @@ def export_learner(learn: Any, folder: Path) -> None:
     undo.keep_attributes(learn)
     try:
         learn.dls, learn.opt = learn.dls.new_empty(), None
-        torch.save(learn, folder / "learner.pkl", pickle_module=cloudpickle)
+        model_file.save(learn, folder / "learner.pkl")
     finally:
         undo.restore()
     (folder / "predictor.pkl").write_bytes(cloudpickle.dumps(load))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 
 from hookbus import Adapter, optimizers
@@ -17,7 +17,7 @@ from hookbus.patching import patch
 from hookbus.snapshot import Snapshot
 from hookbus_ignite import private, schedules
 from hookbus_ignite.evaluator import Evaluator
-from hookbus_ignite.handlers import is_searching, listening
+from hookbus_ignite.relay import EngineRelay
 
 
 class IgniteAdapter(Adapter):
@@ -29,6 +29,10 @@ class IgniteAdapter(Adapter):
     """
 
     framework = "ignite"
+    loss_advice = (
+        'Return it from the step, alone or as {"loss": loss}, or pick it out with '
+        "output_transform=."
+    )
 
     def __init__(
         self,
@@ -54,8 +58,7 @@ class IgniteAdapter(Adapter):
         expect("evaluators", evaluators, distinct, "a different engine for each name")
         valid = output_transform is None or callable(output_transform)
         expect("output_transform", output_transform, valid, "a function")
-        self._transform = output_transform
-        self._seen: dict[str, Any] = {}
+        self._relay = EngineRelay(self, output_transform)
 
     @classmethod
     def accepts(cls, trainer: object) -> bool:
@@ -71,81 +74,18 @@ class IgniteAdapter(Adapter):
 
     def attach(self, cleanup: ExitStack) -> None:
         # An EXCEPTION_RAISED handler would swallow the user's errors, so `run` is wrapped.
-        patch(cleanup, self.trainer, "run", self._train)
+        patch(cleanup, self.trainer, "run", self._relay.run)
+        patch(cleanup, self.trainer, "state_dict", self._relay.state_dict)
+        patch(cleanup, self.trainer, "load_state_dict", self._relay.load_state_dict)
         for name, engine in self._evaluators.items():
-            patch(cleanup, engine, "run", Evaluator(self, engine, name).run)
-
-    def _train(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_searching(self.trainer):
-            return run(*args, **kwargs)
-        handlers = {
-            Events.EPOCH_STARTED: self._epoch_started,
-            Events.ITERATION_STARTED: self._iteration_started,
-            Events.ITERATION_COMPLETED: self.end_iteration,
-            Events.EPOCH_COMPLETED: self._epoch_completed,
-        }
-        self._seen = dict(self.trainer.state.metrics)
-        with self.events.ending_fit(), listening(self.trainer, handlers):
-            try:
-                return run(*args, **kwargs)
-            finally:
-                self.end_iteration()
-
-    def _epoch_started(self, batches_in: int = 0) -> None:
-        state = self.trainer.state
-        if not self.events.in_fit:
-            done = state.iteration - batches_in
-            self.events.fit_start(done, done // self.accumulation())
-        self.events.epoch_start(state.epoch - 1)
-
-    def _iteration_started(self) -> None:
-        if not self.events.in_epoch:  # Going on after `interrupt` fires no start events.
-            self._epoch_started(batches_in=1)
-        self.events.batch_start(self.trainer.state.batch)
-
-    def end_iteration(self) -> None:
-        if self.evaluating or not self.events.in_batch:
-            return
-        output = self.trainer.state.output
-        if output is not None:
-            try:
-                self._record(output if self._transform is None else self._transform(output))
-            except Exception as error:
-                self.bus.session.fault("output_transform", error)
-        if self.trainer.state.metrics:
-            # A running average named like an output is a second metric.
-            taken = {"loss", *(output if isinstance(output, Mapping) else ())}
-            fresh = self._fresh_metrics().items()
-            self.events.record(metrics={f"{k}_running" if k in taken else k: v for k, v in fresh})
-        self.events.batch_end(output)
-        if self.stopping:
-            self.trainer.terminate()
-
-    def _record(self, output: Any) -> None:
-        if type(output) is float:
-            self.events.record(output)
-        elif isinstance(output, (dict, Mapping)):
-            self.events.record(metrics=output)
-        elif isinstance(output, tuple | list):
-            numbers = [x for x in output if isinstance(x, float) or getattr(x, "ndim", 1) == 0]
-            self.events.record(numbers[0] if len(numbers) == 1 else None)
-        else:
-            self.events.record(output)
-
-    def _epoch_completed(self) -> None:
-        self.events.report(self._fresh_metrics())
-        self.events.epoch_end()
-
-    def _fresh_metrics(self) -> dict[str, Any]:
-        seen, self._seen = self._seen, dict(self.trainer.state.metrics)
-        return {name: value for name, value in self._seen.items() if value is not seen.get(name)}
+            patch(cleanup, engine, "run", Evaluator(self, self._relay, engine, name).run)
 
     def position(self) -> int:
         return int(self.trainer.state.iteration)
 
     def accumulation(self) -> int:
         found = reachable(private.process_function(self.trainer))
-        steps = found.get("gradient_accumulation_steps")
+        steps = found.get("gradient_accumulation_steps", found.get("accumulation_steps"))
         return steps if isinstance(steps, int) and steps > 0 else 1
 
     def _engines(self) -> list[Any]:

@@ -1,68 +1,72 @@
 """Relays the runs of one evaluator."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ignite.engine import Events
 
-from hookbus.loaders import LoaderNames, same_data
-from hookbus.loop import Phase
+from hookbus.adapter import Adapter, Relay
+from hookbus.guard import guarded, guarded_around
+from hookbus.loaders import LoaderNames
+from hookbus.outputs import OutputMetrics
 from hookbus_ignite.handlers import is_searching, listening
-
-if TYPE_CHECKING:
-    from hookbus_ignite.adapter import IgniteAdapter
+from hookbus_ignite.relay import EngineRelay
 
 
-class Evaluator:
-    def __init__(self, loop: IgniteAdapter, engine: Any, name: str) -> None:
-        self._loop, self._engine, self._loaders = loop, engine, LoaderNames()
-        head, _, rest = name.partition("/")
-        phases: dict[str, Phase] = {"train": "train", "test": "test"}
-        phases |= dict.fromkeys(("val", "valid", "validation"), "val")
-        self._phase: Phase = phases.get(head, "val")
-        self._name = rest if head in phases else name
+class Evaluator(Relay):
+    def __init__(self, loop: Adapter, training: EngineRelay, engine: Any, label: str) -> None:
+        super().__init__(loop)
+        self._training, self._engine = training, engine
+        self._loaders, self._outputs = LoaderNames(label), OutputMetrics()
         self._loader: str | None = None
 
+    @guarded_around
     def run(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        loop, state = self._loop, self._engine.state
-        if not loop.events.in_fit and is_searching(loop.trainer):
+        events = self.loop.events
+        if not events.in_fit and is_searching(self.loop.trainer):
             return run(*args, **kwargs)
-        events = loop.events
         handlers = {
             Events.STARTED: self._started,
-            Events.ITERATION_STARTED: lambda: events.batch_start(state.batch, self._loader),
+            Events.ITERATION_STARTED: self._iteration_started,
             Events.ITERATION_COMPLETED: self._iteration_completed,
         }
         try:
             with listening(self._engine, handlers):
                 result = run(*args, **kwargs)
-            events.report(self._engine.state.metrics, self._loader)
+            if events.evaluating:
+                events.report(self._engine.state.metrics, self._loader)
             return result
         finally:
             events.evaluation_end()
 
+    @guarded
     def _started(self) -> None:
-        loop, data = self._loop, self._engine.state.dataloader
-        loop.end_iteration()
-        phase: Phase
-        if self._phase != "train" and same_data(data, loop.trainer.state.dataloader):
-            phase, number = "train", None
-        else:
-            phase, number = self._phase, self._loaders.name(data, loop.step)
-        self._loader = "/".join(filter(None, [self._name, number])) or None
-        loop.events.evaluation_start(phase)
+        training, data = self.loop.trainer.state, self._engine.state.dataloader
+        if training.output is not None:  # Otherwise the step itself is evaluating.
+            self._training.end_iteration()
+        phase, self._loader = self._loaders.identify(
+            data, self.loop.step, training=training.dataloader
+        )
+        self.loop.events.evaluation_start(phase, data)
 
+    @guarded
+    def _iteration_started(self) -> None:
+        if self.loop.evaluating:
+            self.loop.events.batch_start(self._engine.state.batch, self._loader)
+
+    @guarded
     def _iteration_completed(self) -> None:
-        output = self._engine.state.output
+        events, state = self.loop.events, self._engine.state
+        if not events.evaluating:
+            return
+        output = state.output
         if isinstance(output, Mapping):
-            self._loop.events.record(metrics=output)
+            events.record(metrics=self._outputs.pick(output, state.batch))
             if "y_pred" in output:
                 output = {"predictions": output["y_pred"], "ground_truths": output.get("y")}
         elif isinstance(output, tuple | list) and len(output) == 2 and _is_batched(output[0]):
             output = {"predictions": output[0], "ground_truths": output[1]}
-        self._loop.events.batch_end(output)
+        events.batch_end(output)
 
 
 def _is_batched(value: object) -> bool:

@@ -9,15 +9,23 @@ from hookbus import Adapter, optimizers
 from hookbus.errors import expect
 from hookbus.loop import Checkpoints, MakeFeed, Values
 from hookbus.snapshot import Snapshot
-from hookbus_lightning import private, quiet
-from hookbus_lightning.callbacks import Hookbus, HookbusRates
-from hookbus_lightning.namespace import as_callback, namespace_of
+from hookbus_lightning import loggers, private, quiet
+from hookbus_lightning.listener import Listener
+from hookbus_lightning.namespace import in_namespace, namespace_of
+from hookbus_lightning.rates import HookbusRates
+from hookbus_lightning.relay import Hookbus
 
 _RATE_ATTRIBUTES = ("lr", "learning_rate")
 
 
 class LightningAdapter(Adapter):
     framework = "lightning"
+    loss_advice = 'Return it from training_step, alone or as {"loss": loss}, or log it as "loss".'
+    size_advice = "Log them with on_epoch=True and batch_size=."
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.listener = Listener(self)
 
     @classmethod
     def accepts(cls, trainer: object) -> bool:
@@ -29,11 +37,19 @@ class LightningAdapter(Adapter):
 
     def attach(self, cleanup: ExitStack) -> None:
         trainer = self.trainer
-        relay = as_callback(Hookbus, self._lightning.__name__)
+        relay = in_namespace(Hookbus, self._lightning.__name__)
         relay.loop = self
         trainer.callbacks.append(relay)
         cleanup.callback(lambda: relay in trainer.callbacks and trainer.callbacks.remove(relay))
         cleanup.callback(relay.stop_listening)
+        if not trainer.loggers and not trainer.barebones:
+            loggers.add_stand_in(cleanup, trainer, self._lightning.__name__, self.listener)
+        for logger in trainer.loggers:
+            if isinstance(logger, loggers.Forwarding):
+                cleanup.callback(setattr, logger, "listener", logger.listener)
+                logger.listener = self.listener
+        cleanup.callback(self.listener.untap)
+        loggers.tap(self.listener, trainer, experiments=False)
         if private.starts_own_processes(trainer):
             self.bus.lend()
 
@@ -58,15 +74,14 @@ class LightningAdapter(Adapter):
         return optimizers.describe_schedulers(self._schedulers())
 
     def describe(self) -> Values:
-        batch_size = getattr(self.trainer.train_dataloader, "batch_size", None)
-        return {
-            "epochs": self.trainer.max_epochs,
-            "batch_size": batch_size,
-            **{f"hparams/{name}": value for name, value in self._hparams().items()},
-        }
-
-    def _hparams(self) -> Values:
-        return self.model.hparams if private.logs_hparams(self.model) else {}
+        loader, described = self.trainer.train_dataloader, {}
+        for holder in (self.model, self.trainer.datamodule):
+            for name, value in holder.hparams.items() if private.logs_hparams(holder) else ():
+                taken = f"hparams/{name}" in described
+                described[f"hparams/{'datamodule/' * taken}{name}"] = value
+        sampler = getattr(loader, "batch_sampler", None)
+        batch_size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
+        return {"epochs": self.trainer.max_epochs, "batch_size": batch_size, **described}
 
     def checkpoints(self) -> Checkpoints:
         latest = best = None
@@ -102,7 +117,7 @@ class LightningAdapter(Adapter):
             for name in _RATE_ATTRIBUTES:
                 if isinstance(holder.get(name), float) and holder[name] == max(searched):
                     holder[name] = max(rates)
-        setter = as_callback(HookbusRates, self._lightning.__name__)
+        setter = in_namespace(HookbusRates, self._lightning.__name__)
         setter.rates, setter.searched = list(rates), list(searched)
         others = [c for c in self.trainer.callbacks if not isinstance(c, HookbusRates)]
         self.trainer.callbacks[:] = [setter, *others]

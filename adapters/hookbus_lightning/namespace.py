@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import operator
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -14,13 +16,21 @@ def namespace_of(trainer: object) -> ModuleType | None:
     return next((module for module in modules if isinstance(trainer, module.Trainer)), None)
 
 
-def as_callback(mixin: type, namespace: str) -> Any:
-    """An uninitialised `mixin` that is a Callback of this namespace."""
-    cls = _callback_class(mixin, namespace)
+def installed_namespaces() -> list[ModuleType]:
+    found = []
+    for name in _NAMESPACES:
+        with suppress(ImportError):
+            found.append(importlib.import_module(name))
+    return found
+
+
+def in_namespace(mixin: type, namespace: str, base: str = "Callback") -> Any:
+    """Return an uninitialised `mixin` that is also this namespace's `base`."""
+    cls = _combined(mixin, namespace, base)
     return cls.__new__(cls)
 
 
 @functools.cache
-def _callback_class(mixin: type, namespace: str) -> Any:
-    base = importlib.import_module(namespace).Callback
-    return type(mixin.__name__, (mixin, base), {"namespace": namespace})
+def _combined(mixin: type, namespace: str, base: str) -> Any:
+    parent = operator.attrgetter(base)(importlib.import_module(namespace))
+    return type(parent)(mixin.__name__, (mixin, parent), {"namespace": namespace})

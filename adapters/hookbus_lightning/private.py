@@ -3,11 +3,11 @@
 Its public metric dicts do not say which values are new, and a logger gets only every 50th step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from hookbus.patching import patch
+from hookbus.patching import Around, patch
 
 
 class Logged(NamedTuple):
@@ -17,21 +17,29 @@ class Logged(NamedTuple):
     also_per_epoch: bool = False
 
 
-def after_module_hooks(
-    cleanup: ExitStack, trainer: Any, batch: Callable[[], None], epoch: Callable[[], None]
-) -> None:
-    """Call these once the module, whose hooks follow those of callbacks, has logged too."""
-    for name, then in (("on_batch_end", batch), ("on_epoch_end", epoch)):
-        patch(cleanup, trainer._logger_connector, name, _Then(then))
+def after_module_hooks(cleanup: ExitStack, trainer: Any, batch: Around, epoch: Around) -> None:
+    """Wrap what runs once the module, whose hooks follow those of callbacks, has logged too."""
+    patch(cleanup, trainer._logger_connector, "on_batch_end", batch)
+    patch(cleanup, trainer._logger_connector, "on_epoch_end", epoch)
 
 
-class _Then:
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then = then
+def around_logging(cleanup: ExitStack, trainer: Any, around: Around) -> None:
+    """Wrap the call that hands the values of `self.log` to the loggers."""
+    patch(cleanup, trainer._logger_connector, "log_metrics", around)
 
-    def __call__(self, original: Callable[[], None]) -> None:
-        original()
-        self._then()
+
+def around_interval_check(cleanup: ExitStack, trainer: Any, around: Around) -> None:
+    """Wrap the call that warns if an epoch is shorter than `log_every_n_steps`."""
+    patch(cleanup, trainer.fit_loop, "setup_data", around)
+
+
+def batches_that_stepped(trainer: Any) -> int:
+    """Return the step that Lightning gives its loggers."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
 def step_values(trainer: Any, seen: dict[str, Any]) -> Iterator[Logged]:
@@ -68,6 +76,6 @@ def share_launcher(source: Any, target: Any) -> None:
     target._launcher = source._launcher
 
 
-def logs_hparams(module: Any) -> bool:
-    """False after `save_hyperparameters(logger=False)`."""
-    return bool(module._log_hyperparams)
+def logs_hparams(holder: Any) -> bool:
+    """Return False for None, and after `save_hyperparameters(logger=False)`."""
+    return holder is not None and bool(holder._log_hyperparams)

@@ -1,22 +1,21 @@
 import copy
-import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from transformers import Trainer, TrainerControl
 
 from hookbus import Adapter, optimizers
-from hookbus.loaders import LoaderNames, same_data
-from hookbus.loop import Checkpoints, MakeFeed, Phase, Values
+from hookbus.loop import Checkpoints, MakeFeed, Values
 from hookbus.models import unwrap_model
 from hookbus.patching import patch
 from hookbus.snapshot import Snapshot
-from hookbus_transformers.callback import HookbusCallback
+from hookbus_transformers import best_model, settings
+from hookbus_transformers.evaluations import Evaluations
+from hookbus_transformers.relay import TrainerRelay
 
 
 class TransformersAdapter(Adapter):
@@ -24,78 +23,29 @@ class TransformersAdapter(Adapter):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self.saved_step: int | None = None
-        self._loaders: dict[str, LoaderNames] = {}
+        self._evaluations = Evaluations(self)
+        self._relay = TrainerRelay(self, self._evaluations)
 
     @classmethod
     def accepts(cls, trainer: object) -> bool:
         return isinstance(trainer, Trainer)
 
     def attach(self, cleanup: ExitStack) -> None:
-        trainer, callback = self.trainer, HookbusCallback(self)
-        trainer.add_callback(callback)
-        cleanup.callback(trainer.pop_callback, callback)
+        trainer, relay, evaluations = self.trainer, self._relay, self._evaluations
+        trainer.add_callback(relay)
+        cleanup.callback(trainer.pop_callback, relay)
         # No callback is given a batch, a loss, the start of an evaluation or an exception.
-        patch(cleanup, trainer, "train", self._train)
-        patch(cleanup, trainer, "training_step", self._training_step)
-        patch(cleanup, trainer, "evaluation_loop", self._evaluation_loop)
-        patch(cleanup, trainer, "prediction_step", self._prediction_step)
-
-    def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.saved_step = None
-        with self.events.ending_fit():
-            return train(*args, **kwargs)
-
-    def _training_step(
-        self, step: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.events.batch_start(copy.copy(inputs))  # The step may pop the labels.
-        share = step(model, inputs, *args, **kwargs)
-        # The shares of a window add up to its loss, and the bus takes their mean.
-        batches = self.trainer.current_gradient_accumulation_steps
-        self.events.record(share if batches == 1 else share * batches)
-        return share
-
-    def _evaluation_loop(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(loop).bind(*args, **kwargs).arguments
-        prefix, data = given.get("metric_key_prefix", "eval"), next(iter(given.values()))
-        head, _, name = prefix.partition("_")
-        phases: dict[str, Phase] = {
-            "eval": "val",
-            "test": "test",
-            "predict": "test",
-            "train": "train",
-        }
-        phase = phases.get(head, "val")
-        name = name if head in phases else prefix
-        if same_data(data, self.trainer.train_dataset) and not same_data(
-            data, self.trainer.eval_dataset
-        ):
-            phase, number = "train", None
-        else:
-            number = self._loaders.setdefault(prefix, LoaderNames()).name(data, self.step)
-        self.events.evaluation_start(phase)
-        try:
-            output = loop(*args, **kwargs)
-            metrics = {
-                key.removeprefix(f"{prefix}_"): value
-                for key, value in (output.metrics or {}).items()
-                if not key.endswith("_model_preparation_time")
-            }
-            self.events.report(metrics, "/".join(filter(None, [name, number])) or None)
-            return output
-        finally:
-            self.events.evaluation_end()
-
-    def _prediction_step(
-        self, step: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self.evaluating:
-            return step(model, inputs, *args, **kwargs)
-        self.events.batch_start(copy.copy(inputs))
-        _, logits, labels = output = step(model, inputs, *args, **kwargs)
-        self.events.batch_end({"predictions": logits, "ground_truths": labels})
-        return output
+        patch(cleanup, trainer, "train", relay.train)
+        patch(cleanup, trainer, "training_step", relay.training_step)
+        for name in ("evaluate", "predict"):
+            patch(cleanup, trainer, name, evaluations.evaluate)
+        for name in ("get_eval_dataloader", "get_test_dataloader"):
+            patch(cleanup, trainer, name, evaluations.get_dataloader)
+        patch(cleanup, trainer, "evaluation_loop", evaluations.evaluation_loop)
+        patch(cleanup, trainer, "prediction_step", evaluations.prediction_step)
+        if trainer.args.run_name and trainer.args.run_name != trainer.args.output_dir:
+            with self.guarded("naming the run"):
+                self.bus.session.rename(trainer.args.run_name)
 
     @property
     def model(self) -> Any:
@@ -119,12 +69,17 @@ class TransformersAdapter(Adapter):
         args = self.trainer.args
         return {
             "epochs": self.trainer.state.num_train_epochs,
-            "batch_size": args.per_device_train_batch_size,
+            "batch_size": settings.batch_size(self.trainer),
             "lr_scheduler_type": getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type),
         }
 
+    def class_names(self) -> Sequence[str]:
+        labels = getattr(getattr(self.model, "config", None), "id2label", None) or {}
+        names = [str(labels[index]) for index in sorted(labels)]
+        return [] if all(name.startswith("LABEL_") for name in names) else names
+
     def checkpoints(self) -> Checkpoints:
-        best, step = self.trainer.state.best_model_checkpoint, self.saved_step
+        best, step = self.trainer.state.best_model_checkpoint, self._relay.saved_step
         latest = Path(self.trainer.args.output_dir, f"checkpoint-{step}") if step else None
         return Checkpoints(latest, Path(best) if best else None)
 
@@ -132,13 +87,7 @@ class TransformersAdapter(Adapter):
         best = self.checkpoints().best
         if best is None or self.trainer.args.load_best_model_at_end:
             return None
-        saved = {}
-        for file in best.glob("model*.safetensors"):
-            saved.update(safetensors.torch.load_file(file))
-        current = self.model.state_dict()
-        # Tied weights are saved once, under one of their names.
-        by_storage = {current[name].data_ptr(): value for name, value in saved.items()}
-        return {name: by_storage[value.data_ptr()] for name, value in current.items()}
+        return best_model.weights(self.trainer, self.model, best)
 
     def training_state(self) -> Sequence[object]:
         return [self.trainer.accelerator.scaler]

@@ -174,7 +174,7 @@ def plugins(rounds: int) -> Rows:
 
         def hookbus_meter() -> None:
             for _ in range(50):
-                idle_loop.bus.session.recorder.step += 1
+                idle_loop.bus.session.recorder.begin_step(None)
                 ours.batch_start(idle_loop)
                 ours.batch_end(idle_loop, batch)
 

@@ -42,6 +42,7 @@ class Driver:
         self._slots: dict[str, Snapshot] = {}
         self._method: Method | None = None
         self._to_save: str | None = INITIAL if plan.revisits else None
+        self._stepped = False
         self._batches = 0
         """Since the last update."""
         self._window = 0
@@ -80,22 +81,20 @@ class Driver:
             loop.set_rates(self._plan.spread(self._update.rate))
 
     @hookimpl
-    def step_end(self, loop: Adapter) -> None:
-        if self.verdict is not None:
-            return
-        if loop.loss is None:
-            raise SetupError(
-                "find_lr sees no loss. Return it from the training step, alone or as "
-                '{"loss": loss}. In Ignite, output_transform= can pick it out of any output.'
-            )
-        self._window = min(self._window or self._batches, self._batches)
-        self._report(loop, float(loop.loss))
+    def step_end(self) -> None:
+        self._stepped = True  # A batch may make several steps, and counts here as one.
 
     @hookimpl
     def batch_end(self, loop: Adapter) -> None:
+        stepped, self._stepped = self._stepped, False
         if self.verdict is not None:
             return
-        if self._window and self._batches >= _MOST_SKIPS * self._window:
+        if stepped:
+            if loop.loss is None:
+                raise SetupError(f"find_lr sees no loss. {loop.loss_advice}")
+            self._window = min(self._window or self._batches, self._batches)
+            self._report(loop, float(loop.loss))
+        elif self._window and self._batches >= _MOST_SKIPS * self._window:
             self._report(loop, math.nan)
         elif not self._window and self._batches >= _LONGEST_FIRST_WINDOW:
             raise SetupError(

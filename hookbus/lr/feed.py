@@ -1,24 +1,18 @@
 """A loader as an endless stream that can go back, so that trials share their batches."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from hookbus.batches import length_of
 from hookbus.errors import SetupError
 from hookbus.snapshot import RandomState, Snapshot
 from hookbus.tensors import is_remote
+from hookbus.torch_private import loader_with_own_workers
 
 CACHE_BYTES = 2 * 2**30
 """Past this, a trial gets fresh batches. A byte on a GPU counts as eight."""
 _ENDLESS = 10**8
-
-
-def private_copy(loader: Any) -> Any:
-    """A loader with workers of its own, since persistent ones cannot be rewound."""
-    if getattr(loader, "persistent_workers", False):
-        loader = copy.copy(loader)
-        loader._iterator = None
-    return loader
 
 
 class Feed:
@@ -27,8 +21,8 @@ class Feed:
             raise SetupError(f"find_lr needs a data loader, but got {type(loader).__name__}.")
         undo.keep_data(loader)
         self.cursor = 0
-        self.epoch_length = _length(loader)
-        self._loader = private_copy(loader)
+        self.epoch_length = length_of(loader)
+        self._loader = loader_with_own_workers(loader)
         self._stream: Iterator[Any] = iter(())
         self._random = RandomState()
         self._cache: dict[int, Any] = {}
@@ -76,13 +70,6 @@ class Feed:
 def _batches(loader: Iterable[Any]) -> Iterator[Any]:
     # A plain generator, because `for` would restart an iterator whose `__iter__` resets it.
     yield from loader
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader) if isinstance(loader, Sized) else None
-    except TypeError:  # A DataLoader over an iterable dataset.
-        return None
 
 
 def _bytes(batch: Any) -> int:

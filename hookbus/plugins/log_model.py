@@ -1,14 +1,10 @@
 """Logs the trained model, and on request each checkpoint."""
 
-import importlib.metadata
-import os
-import site
+import shutil
 import sys
-import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from hookbus import records
@@ -16,8 +12,9 @@ from hookbus.errors import expect_text
 from hookbus.hookspecs import hookimpl
 from hookbus.journal import Writer
 from hookbus.loop import Loop
+from hookbus.plugins import model_file
 from hookbus.snapshot import Snapshot
-from hookbus.tensors import is_sharded
+from hookbus.tensors import is_sharded, is_tensor
 
 
 class LogModel:
@@ -53,12 +50,31 @@ class LogModel:
             return
         if any(map(is_sharded, loop.model.parameters())):
             raise ValueError("A sharded model cannot be saved by one rank. Use checkpoints=True.")
-        aliases = ("latest", "best") if loop.checkpoints().best else ("latest",)
-        requirements = _requirements(loop)
+        with _ready_to_save(loop) as is_best:
+            aliases = ("latest", "best") if is_best else ("latest",)
+            try:
+                self._log_whole(loop, aliases)
+            except Exception as error:  # Any attribute of any layer may refuse to be pickled.
+                name = f"{self._name}-weights"
+                loop.bus.log_files(
+                    lambda writer: _save_weights(loop.model, writer),
+                    lambda path, step, time: records.Artifact(
+                        name, path, "model-weights", aliases, step=step, time=time
+                    ),
+                )
+                loop.notice(
+                    "LogModel",
+                    f"the model cannot be saved whole, so its weights are logged as {name!r}. "
+                    f"{type(error).__name__}: {error}",
+                )
+
+    def _log_whole(self, loop: Loop, aliases: tuple[str, ...]) -> None:
+        packages = model_file.packages_of(loop.model) | {"cloudpickle", *loop.export_packages}
+        versions = model_file.requirements(packages)
         loop.bus.log_files(
-            lambda writer: _save(loop, writer),
+            lambda writer: _save_whole(loop, writer),
             lambda path, step, time: records.Model(
-                self._name, path, requirements, aliases, self._registered_name, step=step, time=time
+                self._name, path, versions, aliases, self._registered_name, step=step, time=time
             ),
         )
 
@@ -80,67 +96,81 @@ class LogModel:
         self._logged = set(saved)
 
 
-def _save(loop: Loop, writer: Writer) -> Path:
-    import cloudpickle
-
-    relative, model = writer.new_file(), loop.model
-    folder = writer.folder / relative
-    folder.mkdir()
-    undo = Snapshot()
-    try:
-        if (weights := loop.best_weights()) is not None:
-            undo.keep(model)
-            model.load_state_dict(weights)
-        else:
-            undo.keep_attributes(*model.modules())
+@contextmanager
+def _ready_to_save(loop: Loop) -> Iterator[bool]:
+    """Put the best weights into the live model for a while. Yields whether it has them."""
+    model, undo = loop.model, Snapshot()
+    undo.keep_attributes(*model.modules())
+    with ExitStack() as restore:
+        restore.callback(undo.restore)
+        is_best = _load_best(loop, restore)
         model.eval()
         for module in model.modules():
             # Mixed precision and compilation put wrappers here that belong to this process.
             if hasattr(vars(module).get("forward"), "__wrapped__"):
                 del vars(module)["forward"]
                 vars(module).pop("_original_forward", None)
-        with _own_code_by_value(model):
-            sys.modules["torch"].save(model, folder / "model.pth", pickle_module=cloudpickle)
-            loop.export(folder)
-    finally:
-        undo.restore()
-    return relative
+        yield is_best
+
+
+def _load_best(loop: Loop, restore: ExitStack) -> bool:
+    model, best = loop.model, loop.checkpoints().best
+    if best is None:
+        return False
+    try:
+        best.stat()
+        if weights := loop.best_weights():
+            live = model.state_dict()
+            if strangers := weights.keys() - live.keys():
+                raise ValueError(f"the model has no {min(strangers)}")
+            final = {
+                name: value.to("cpu", copy=True) if is_tensor(value) else value
+                for name, value in live.items()
+                if name in weights
+            }
+            with ExitStack() as on_error:
+                on_error.callback(model.load_state_dict, final, strict=False)
+                model.load_state_dict(weights, strict=False)
+                restore.push(on_error.pop_all())
+    except Exception as error:
+        loop.notice(
+            "LogModel",
+            f"the best checkpoint {best} cannot be loaded, so the final model is logged. "
+            f"{type(error).__name__}: {error}",
+        )
+        return False
+    return True
 
 
 @contextmanager
-def _own_code_by_value(model: Any) -> Iterator[None]:
-    """The user's own classes go into the file, so that it loads away from their project."""
-    import cloudpickle
-
-    already = cloudpickle.list_registry_pickle_by_value()
-    own = [m for m in _modules_of(model) if not _is_installed(m) and m.__name__ not in already]
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
+def _new_folder(writer: Writer) -> Iterator[Path]:
+    """Yield a folder in the run, which is gone again if it could not be filled."""
+    folder = writer.folder / writer.new_file()
+    folder.mkdir()
     try:
-        yield
-    finally:
-        for module in own:
-            cloudpickle.unregister_pickle_by_value(module)
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
-def _modules_of(model: Any) -> list[ModuleType]:
-    names = {cls.__module__ for layer in model.modules() for cls in type(layer).__mro__}
-    return [sys.modules[name] for name in sorted(names) if name in sys.modules]
-
-
-def _is_installed(module: ModuleType) -> bool:
-    roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    file = getattr(module, "__file__", None)
-    return file is None or any(file.startswith(root + os.sep) for root in roots)
-
-
-def _requirements(loop: Loop) -> dict[str, str]:
-    packages = {module.__name__.partition(".")[0] for module in _modules_of(loop.model)}
-    packages |= {"cloudpickle", *(["fastai"] if loop.framework == "fastai" else [])}
-    versions = {}
-    for package in sorted(packages - {"__main__", "builtins"}):
+def _save_whole(loop: Loop, writer: Writer) -> Path:
+    with _new_folder(writer) as folder, model_file.own_code_by_value(loop.model):
+        model_file.save(loop.model, folder / "model.pth")
         try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions
+            loop.export(folder)
+        except Exception as error:
+            for extra in set(folder.iterdir()) - {folder / "model.pth"}:
+                extra.unlink()
+            loop.notice(
+                "LogModel",
+                f"the model is logged without what {loop.framework} adds for prediction. "
+                f"{type(error).__name__}: {error}",
+            )
+    return folder.relative_to(writer.folder)
+
+
+def _save_weights(model: Any, writer: Writer) -> Path:
+    with _new_folder(writer) as folder:
+        sys.modules["torch"].save(model.state_dict(), folder / "weights.pth")
+    return folder.relative_to(writer.folder) / "weights.pth"

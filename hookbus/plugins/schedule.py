@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hookbus import plots
+from hookbus.errors import FitRetried
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
 from hookbus.media import Image
@@ -14,6 +15,7 @@ from hookbus.tensors import is_tensor
 from hookbus.thinning import thin
 
 _EVERY_STEP = ("lr", "momentum", "weight_decay")
+_RATE = "optim/lr"
 _MOST_POINTS = 4000
 
 
@@ -49,34 +51,49 @@ class _Group:
 
 class Schedule:
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._traces: dict[str, _Trace] = {}
+        self._optimizers: list[Any] = []
         self._groups: dict[int, list[_Group]] = {}
         self._used: dict[str, Any] = {}
+        self._rate_keys: set[str] = set()
+        self._params: dict[str, Any] = {}
+        self._params_are_due = False
+        self._kinds: set[type] = set()
 
     @hookimpl
     def fit_start(self, loop: Loop) -> None:
-        self._traces, self._groups, self._used = {}, {}, {}
+        self._reset()
         schedulers = loop.schedulers()
         driven = {name for names in schedulers.values() for name in names}
         sizes = [(p.numel(), p.requires_grad) for _, p in named_parameters(loop.model)]
-        params = {
+        self._kinds = set(map(type, loop.updating_optimizers))
+        self._params = {
             "framework": loop.framework,
-            "optimizer": ", ".join(type(optimizer).__name__ for optimizer in loop.optimizers),
+            "optimizer": _names(loop.optimizers),
             "scheduler": ", ".join(sorted(schedulers)) or None,
             "total_parameters": sum(size for size, _ in sizes),
             "trainable_parameters": sum(size for size, trainable in sizes if trainable),
-            **loop.describe(),
         }
-        for optimizer in loop.optimizers:
+        for optimizer in loop.updating_optimizers:
             for group, settings in _groups(loop, optimizer):
                 for name, value in settings.items():
                     if name not in driven and value is not None:
-                        params[f"optim/{name}{group}"] = value
-        _log_params(loop, params)
+                        self._params[f"optim/{name}{group}"] = value
+        # They wait for the first step, before which a trainer may retry with a smaller batch.
+        self._params_are_due = True
+
+    def _log_first_params(self, loop: Loop) -> None:
+        self._params_are_due = False
+        _log_params(loop, {**self._params, **loop.describe()})
 
     @hookimpl
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
         current = loop.hyperparameters(optimizer)
+        if loop.updating_optimizers != self._optimizers:
+            self._optimizers, self._groups = list(loop.updating_optimizers), {}
         groups = self._groups.get(id(optimizer), ())
         if len(groups) != len(current):
             groups = self._regroup(loop, optimizer)
@@ -90,6 +107,22 @@ class Schedule:
                 elif is_tensor(value):
                     self._used[key] = value.clone()
 
+    @hookimpl
+    def optimizer_after(self, loop: Loop, optimizer: Any, rates: Sequence[Any] | None) -> None:
+        if rates is None:
+            return
+        settings = loop.hyperparameters(optimizer)
+        for group, rate, now in zip(self._groups[id(optimizer)], rates, settings, strict=True):
+            key = _RATE + group.suffix
+            self._params.pop(key, None)
+            self._used.pop(key, None)
+            if rate is None:
+                self._params[key] = "set by the optimizer"
+                key, rate = f"{_RATE}_setting{group.suffix}", now.get("lr")
+                self._traces.setdefault(key, _Trace("lr_setting", group.suffix))
+            if rate is not None:
+                self._used[key] = rate.clone() if is_tensor(rate) else float(rate)
+
     def _regroup(self, loop: Loop, optimizer: Any) -> list[_Group]:
         known = {group.suffix: group for group in self._groups.get(id(optimizer), ())}
         groups = self._groups[id(optimizer)] = [
@@ -99,6 +132,14 @@ class Schedule:
         for group in groups:
             for name, key in group.keys.items():
                 self._traces.setdefault(key, _Trace(name, group.suffix))
+            if group.suffix:
+                self._rate_keys.add(_RATE + group.suffix)
+                self._traces.setdefault(_RATE, _Trace("lr", ""))
+        if type(optimizer) not in self._kinds:
+            self._kinds.add(type(optimizer))
+            if self._params_are_due:
+                self._log_first_params(loop)
+            _log_params(loop, {"optimizer": _names(self._optimizers)})
         return groups
 
     def _follow_changes(self, group: _Group, settings: dict[str, Any], step: int) -> None:
@@ -111,15 +152,23 @@ class Schedule:
     def step_end(self, loop: Loop) -> None:
         used, self._used = self._used, {}
         loop.log_later(used, self._trace)
+        if self._params_are_due:
+            self._log_first_params(loop)
 
     def _trace(self, used: dict[str, Any], step: int) -> dict[str, Any]:
+        if self._rate_keys and (keys := self._rate_keys.intersection(used)):
+            used[_RATE] = max(float(used[key]) for key in keys | ({_RATE} & used.keys()))
         for key, value in used.items():
             self._traces[key].add(step, float(value))
         return used
 
     @hookimpl
-    def fit_end(self, loop: Loop) -> None:
+    def fit_end(self, loop: Loop, error: BaseException | None) -> None:
+        if self._params_are_due and not isinstance(error, FitRetried):
+            self._log_first_params(loop)
         traces = {key: trace for key, trace in self._traces.items() if trace.values}
+        fixed = self._params
+        self._reset()  # So as not to keep the optimizers, and with them the model.
         params: dict[str, float] = {}
         varying = set()
         for key, trace in traces.items():
@@ -129,7 +178,7 @@ class Schedule:
                 summary = values[0], values[-1], min(values), max(values)
                 names = (f"{key}/{name}" for name in ("initial", "final", "min", "max"))
                 params.update(zip(names, summary, strict=True))
-            elif loop.bus.session.history.params.get(f"fit{loop.fit}/{key}") != values[0]:
+            elif fixed.get(key) != values[0]:
                 params[key] = values[0]
         _log_params(loop, params)
         for setting in sorted(varying):
@@ -139,7 +188,7 @@ class Schedule:
 
 def _groups(loop: Loop, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each group's suffix and settings. A lone group of a lone optimizer has no suffix."""
-    optimizers, groups = loop.optimizers, loop.hyperparameters(optimizer)
+    optimizers, groups = loop.updating_optimizers, loop.hyperparameters(optimizer)
     prefix = f"/opt{list(optimizers).index(optimizer)}" if len(optimizers) > 1 else ""
     labels = [settings.pop("name", None) for settings in groups]
     if len(groups) == 1:
@@ -149,6 +198,10 @@ def _groups(loop: Loop, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         labels = [f"group{index}" for index in range(len(groups))]
     for label, settings in zip(labels, groups, strict=True):
         yield f"{prefix}/{label}", settings
+
+
+def _names(optimizers: Sequence[Any]) -> str:
+    return ", ".join(type(optimizer).__name__ for optimizer in optimizers)
 
 
 def _log_params(loop: Loop, params: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -68,6 +69,21 @@ class Watch:
             )
 
     @hookimpl
+    def clip_before(self, loop: Loop, gradients: Sequence[Any], step: int) -> None:
+        if step % self._every:
+            return
+        clipped, lead = set(map(id, gradients)), is_lead()
+        for name, parameter in named_parameters(loop.model):
+            if id(parameter.grad) in clipped and (lead or is_sharded(parameter)):
+                self._look = self._look or _Look(self._bins)
+                self._look.add_unclipped(name, parameter.grad)
+
+    @hookimpl
+    def batch_end(self, loop: Loop) -> None:
+        if self._look is not None and not loop.evaluating:
+            self._look = None  # No update came of it.
+
+    @hookimpl
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
         if loop.step % self._every:
             return
@@ -82,7 +98,7 @@ class Watch:
                 look.add(f"weights/{name}", parameter, 1.0, shown=True)
             if id(parameter) in owned and parameter.grad is not None:
                 shown = included and "gradients" in self._kinds
-                look.add(f"gradients/{name}", parameter.grad, loop.grad_scale, shown)
+                look.add_gradient(name, parameter.grad, loop.grad_scale, shown)
 
     @hookimpl
     def step_end(self, loop: Loop) -> None:
@@ -116,7 +132,24 @@ class _Look:
         self._bins = bins
         self._waiting: dict[str, bool] = {}
         self._values: dict[str, Any] = {}
-        self._gradient_norms: dict[str, float] = {}
+        self._norms: dict[str, float] = {}
+        self._unclipped: dict[str, weakref.ref[Any]] = {}
+        self._clipped_after: dict[str, int] = {}
+        self._in_norm: dict[str, str] = {}
+        """The measurement that stands for each parameter in `grad/norm`."""
+
+    def add_unclipped(self, name: str, gradient: Any) -> None:
+        # Of two clippings in a row, the first counts. After an update, gradients may be new.
+        if name not in self._in_norm and self._clipped_after.get(name) != len(self._in_norm):
+            self._clipped_after[name] = len(self._in_norm)
+            self._unclipped[name] = weakref.ref(gradient)
+            self.add(f"unclipped/{name}", gradient, 1.0, shown=False)
+
+    def add_gradient(self, name: str, gradient: Any, scale: Any, shown: bool) -> None:
+        clipped = name in self._unclipped and self._unclipped[name]() is gradient
+        self._in_norm[name] = f"{'unclipped' if clipped else 'gradients'}/{name}"
+        if shown or not clipped:
+            self.add(f"gradients/{name}", gradient, scale, shown)
 
     def add(self, key: str, tensor: Any, scale: Any, shown: bool) -> None:
         self.sizes[key] = tensor.numel()
@@ -151,15 +184,16 @@ class _Look:
                     if f"rows/{key}" in rank
                 ]
                 self._describe(key, parts, shown)
-        if self._gradient_norms and complete:
-            self._values["grad/norm"] = math.hypot(*self._gradient_norms.values())
+        if self._in_norm and complete:
+            self._values["grad/norm"] = math.hypot(
+                *(self._norms[k] for k in self._in_norm.values())
+            )
         return self._values
 
     def _describe(self, key: str, parts: list[moments.Part], shown: bool) -> None:
         found = moments.merge([row for _, rows, _ in parts for row in rows])
         nonfinite = self.sizes[key] - (found.count if found else 0)
-        if key.startswith("gradients/"):
-            self._gradient_norms[key] = math.nan if nonfinite else found.norm if found else 0.0
+        self._norms[key] = math.nan if nonfinite else found.norm if found else 0.0
         if not shown:
             return
         self._values[f"{key}/nonfinite"] = float(nonfinite)

@@ -1,6 +1,7 @@
 """What every adapter must do."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,11 @@ from hookbus.lr.finder import find_lr
 from hookbus.plugins.watch import Watch
 from hookbus.runs import read_run
 from hookbus.testing.recording import RecordingPlugin
+
+_OPTIONAL = re.compile(
+    r"\w+/(runtime|samples_per_second|steps_per_second|model_preparation_time)"
+    r"|train/(epoch|total_flos|loss_(interval|overall|smooth))|grad/norm"
+)
 
 
 class Task:
@@ -102,7 +108,9 @@ def assert_same_stream(
     found: Mapping[str, Sequence[tuple[int, float]]],
     expected: Mapping[str, Sequence[tuple[int, float]]],
 ) -> None:
-    assert sorted(found) == sorted(expected), f"the names are {sorted(found)}"
+    """Compare two streams, apart from the summaries and timings that only some trainers report."""
+    names = sorted(name for name in found if name in expected or not _OPTIONAL.fullmatch(name))
+    assert names == sorted(expected), f"the names are {names}"
     for name, points in expected.items():
         steps = [step for step, _ in found[name]]
         assert steps == [step for step, _ in points], f"the steps of {name} are {steps}"

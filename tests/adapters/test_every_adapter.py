@@ -83,7 +83,7 @@ def test_each_group_has_its_own_suffix(framework, tmp_path):
     found = stream(train(rig))
     assert {value for _, value in found["optim/lr/group0"]} == {0.01}
     assert {value for _, value in found["optim/lr/group1"]} == {0.1}
-    assert "optim/lr" not in found
+    assert found["optim/lr"] == found["optim/lr/group1"]
 
 
 @every_adapter

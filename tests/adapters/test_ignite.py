@@ -168,3 +168,28 @@ def test_a_pickled_engine_holds_nothing_of_hookbus():
         pickled = pickle.dumps(bus.wrap(Engine(passthrough), **options))
     assert b"hookbus" not in pickled
     assert pickle.loads(pickled).run([1, 2]).output == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "found"),
+    [
+        (lambda loss: {"total": loss}, "a dict of 'total'"),
+        (lambda loss: (loss, loss * 2), "a tuple"),
+        (lambda loss: None, "no step had a loss"),
+    ],
+)
+def test_an_output_with_no_recognisable_loss_is_reported(output, found):
+    engine, options = engine_with(output, task := Task())
+    with hookbus.Bus() as bus:
+        bus.wrap(engine, **options).run(task.train_loader)
+    (fault,) = hookbus.read_run(bus.path).faults
+    assert found in fault and "output_transform=" in fault
+
+
+def test_a_short_vector_in_the_output_is_a_metric_and_a_batch_of_scores_is_not():
+    output = {"parts": torch.tensor([1.0, 2.0]), "scores": torch.ones(8)}
+    engine, options = engine_with(lambda loss: {"loss": loss, **output}, task := Task())
+    with hookbus.Bus(strict=True) as bus:
+        bus.wrap(engine, **options).run(task.train_loader)
+    names = {name for name in stream(bus) if name.startswith("train/")}
+    assert names == {"train/loss", "train/parts/0", "train/parts/1"}

@@ -82,3 +82,26 @@ def test_record_outside_a_batch_shows_the_fix():
         loop = bus.wrap(TorchLoop(task.model, task.make_optimizer(task.model.parameters())))
         with pytest.raises(hookbus.SetupError, match=r"loop\.train\(loader\)"):
             loop.record(1.0)
+
+
+def test_an_attempt_that_runs_out_of_memory_is_no_fit():
+    from accelerate.utils import find_executable_batch_size
+
+    task = Task()
+    optimizer = task.make_optimizer(task.model.parameters())
+
+    @find_executable_batch_size(starting_batch_size=9)
+    def attempt(size):
+        loop = bus.wrap(TorchLoop(task.model, optimizer))
+        for x, y in loop.train(torch.utils.data.DataLoader(task.train_loader.dataset, size)):
+            if size > 8:
+                raise RuntimeError("CUDA out of memory.")
+            loop.record(loss := task.loss(task.model(x), y))
+            loss.backward()
+            optimizer.step()
+
+    with hookbus.Bus(plugins=["log_model"], strict=True) as bus:
+        attempt()
+    run = hookbus.read_run(bus.path)
+    assert (run.status, run.params["fit1/batch_size"], run.faults) == ("finished", 8, [])
+    assert [record.step for record in run.media] == [8]

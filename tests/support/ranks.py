@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import hookbus
 from hookbus.testing import Task
+from hookbus_lightning import HookbusLogger
+from hookbus_torch import TorchLoop
 from support import rigs
 from support.sinks import file_sink
 
@@ -71,6 +73,30 @@ def fsdp():
     for module in (task.model[0], task.model[2], task.model):
         fully_shard(module, mesh=mesh)
     search_and_fit("fsdp", rigs.torch_rig(task, Path()))
+
+
+def fsdp_skips():
+    """Two batches make an update, gradients are clipped, and the third batch overflows."""
+    from torch.distributed.fsdp import fully_shard
+
+    task, scaler, losses, norms = sampled_task(), torch.amp.GradScaler("cpu"), [], []
+    fully_shard(task.model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    optimizer = task.make_optimizer(task.model.parameters())
+    with hookbus.Bus(plugins=[hookbus.Watch(1)], name="fsdp_skips", strict=True) as bus:
+        loop = bus.wrap(TorchLoop(task.model, optimizer))
+        for index, (x, y) in enumerate(loop.train(task.train_loader)):
+            loss = task.loss(task.model(x), y)
+            losses.append(loss.item())
+            loop.record(loss)
+            scaler.scale(loss * (float("inf") if index == 2 else 1)).backward()
+            if index % 2:
+                scaler.unscale_(optimizer)
+                norm = torch.nn.utils.clip_grad_norm_(task.model.parameters(), 0.01)
+                norms.append(norm.full_tensor().item())
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    note("fsdp_skips", [losses, list(map(str, norms))])
 
 
 def lopsided():
@@ -142,7 +168,14 @@ def fastai():
 
 
 class Module(rigs.Steps, LightningModule):
-    pass
+    def on_train_end(self):
+        self.logger.log_metrics({"direct": 1.0})
+
+
+def lightning_logger():
+    task, logger = halved_task(), HookbusLogger(name="logger", strict=True)
+    trainer = rigs.lightning_trainer(task, Path(), strategy="ddp_spawn", devices=2, logger=logger)
+    trainer.fit(Module(task), task.train_loader, task.val_loader)
 
 
 def lightning(strategy="ddp"):

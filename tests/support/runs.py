@@ -18,8 +18,13 @@ def media(bus, name):
     return [record for record in hookbus.read_run(bus.path).media if record.name == name]
 
 
+def faults(bus):
+    return hookbus.read_run(bus.path).faults
+
+
 def train(rig, *plugins, **options):
     with hookbus.Bus(plugins=plugins, **{"strict": True, **options}) as bus:
         bus.wrap(rig.trainer, **rig.wrap_options)
         rig.fit()
+    assert not (options.get("strict", True) and faults(bus)), faults(bus)
     return bus

@@ -24,7 +24,7 @@ def torchrun(tmp_path_factory):
         "--nproc-per-node=2",
         f"--master-port={processes.free_port()}",
     ]
-    scenarios = ["ddp", "fsdp", "lopsided", "one_diverges", "ignite", "transformers", "fastai"]
+    scenarios = "ddp fsdp fsdp_skips lopsided one_diverges ignite transformers fastai".split()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         processes.command(
@@ -84,6 +84,22 @@ def test_sharded_histograms_cover_the_whole_parameter(torchrun):
     assert [sum(histogram.counts) for histogram in histograms] == [96, 96]
 
 
+def test_a_sharded_models_skipped_step_is_left_out_and_its_norm_precedes_clipping(torchrun):
+    scalars = named(torchrun, "fsdp_skips").scalars
+    (first, norms), (second, _) = notes(torchrun, "fsdp_skips")
+    means = [sum(first[i : i + 2] + second[i : i + 2]) / 4 for i in (0, 4, 6)]
+    assert scalars["train/loss"].values == pytest.approx(means)
+    assert scalars["grad/norm"].values == pytest.approx([float(norms[i]) for i in (0, 2, 3)])
+
+
+def test_the_lightning_logger_alone_serves_spawned_ranks(tmp_path):
+    command = [sys.executable, SCRIPT, "lightning_logger"]
+    processes.command(command, SHARED=str(tmp_path), **ENVIRONMENT)
+    run = named(tmp_path, "logger")
+    assert (run.status, run.faults, run.scalars["train/direct"].steps) == ("finished", [], [16])
+    assert run.scalars["train/loss"].steps == list(range(1, 17))
+
+
 def test_a_bus_or_a_failure_on_one_rank_never_deadlocks(torchrun, tmp_path):
     alone, failing = named(torchrun, "on-zero"), named(torchrun, "failing")
     assert alone.scalars["train/loss"].steps == list(range(1, 17))
@@ -104,6 +120,7 @@ def test_lightnings_own_launchers(strategy, tmp_path):
     assert len(list(tmp_path.glob(".hookbus/2*"))) == 1
     run = assert_one_run_with_each_point_once(tmp_path, f"lightning-{strategy}")
     assert (run.scalars["after"].steps, run.params["before"]) == ([16], "the launch")
+    assert run.scalars["train/direct"].steps == [16]
     if strategy == "ddp":
         first, second = notes(tmp_path, "lightning-ddp")
         assert first == second

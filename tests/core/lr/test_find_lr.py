@@ -265,7 +265,7 @@ def test_past_the_cache_limit_trials_get_fresh_batches(tmp_path, monkeypatch):
 
 def test_persistent_workers_still_live_where_the_private_copy_expects():
     loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
-    assert iter(loader) is iter(loader) is not iter(feed.private_copy(loader))
+    assert iter(loader) is iter(loader) is not iter(feed.loader_with_own_workers(loader))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import importlib
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +9,7 @@ import hookbus
 from hookbus import LogModel
 from hookbus.testing import Task
 from support import processes, rigs, trackers
-from support.runs import media, train
+from support.runs import faults, media, train
 
 
 def with_checkpointer(framework, task, folder):
@@ -85,3 +88,85 @@ def test_mlflow_models_predict_the_same_in_a_fresh_process(tmp_path):
         assert torch.equal(module(inputs), from_module)
     """
     processes.run(source, PYTHONPATH="", MLFLOW_ALLOW_MODEL_CODE_EXECUTION="true")
+
+
+def logged_after_training(model, tmp_path):
+    task = Task(noisy=False)
+    task.model, task.epochs = model, 1
+    return train(rigs.torch_rig(task, tmp_path), LogModel(), strict=False)
+
+
+def load_elsewhere(path, model):
+    inputs = torch.randn(2, 6)
+    torch.save((inputs, model.eval()(inputs)), "expected.pt")
+    source = f"""
+        import torch
+        inputs, expected = torch.load("expected.pt")
+        assert torch.equal(torch.load({str(path)!r}, weights_only=False)(inputs), expected)
+    """
+    processes.run(source, PYTHONPATH="")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_parametrized_and_traced_layers_load_in_a_fresh_process(tmp_path):
+    from torch.nn.utils import parametrizations
+
+    changes = [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        parametrizations.orthogonal,
+        torch.nn.utils.weight_norm,
+        torch.jit.script,
+        lambda layer: torch.jit.trace(layer, torch.ones(1, 6)),
+    ]
+    model = torch.nn.Sequential(*(change(torch.nn.Linear(6, 6)) for change in changes))
+    bus = logged_after_training(model, tmp_path)
+    assert faults(bus) == []
+    load_elsewhere(media(bus, "model")[0].path / "model.pth", model)
+
+
+def test_a_model_that_cannot_be_pickled_keeps_its_weights_and_leaves_no_broken_file(tmp_path):
+    model = torch.nn.Linear(6, 3)
+    model.lock = threading.Lock()
+    bus = logged_after_training(model, tmp_path)
+    (record,) = media(bus, "model-weights")
+    assert torch.equal(torch.load(record.path)["weight"], model.weight)
+    assert [path.name for path in bus.path.rglob("*.pth")] == ["weights.pth"]
+    assert ["cannot be saved whole" in fault for fault in faults(bus)] == [True]
+
+
+def test_a_library_in_any_folder_is_referred_to_and_the_users_package_is_included(
+    tmp_path, monkeypatch
+):
+    files = {
+        "deps/shelf.py": "import threading, torch\nLOCK = threading.Lock()\n"
+        "class Layer(torch.nn.Linear):\n  def lock(self): return LOCK\n",
+        "deps/shelf-1.2.dist-info/METADATA": "Name: shelf\nVersion: 1.2\n",
+        "deps/shelf-1.2.dist-info/RECORD": "shelf.py,,\n",
+        "src/mine/__init__.py": "",
+        "src/mine/helpers.py": "def double(x): return 2 * x\n",
+        "src/mine/net.py": "import shelf\nfrom mine.helpers import double\n"
+        "class Net(shelf.Layer):\n  def forward(self, x): return double(super().forward(x))\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for folder in ("deps", "src"):
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    model = importlib.import_module("mine.net").Net(6, 3)
+    (record,) = media(logged_after_training(model, tmp_path), "model")
+    assert record.requirements["shelf"] == "1.2"
+    (tmp_path / "deps/shelf.py").rename("shelf.py")
+    load_elsewhere(record.path / "model.pth", model)
+
+
+def test_a_best_checkpoint_that_is_gone_gives_the_final_model_and_says_so(tmp_path):
+    class Tidy:
+        @hookbus.hookimpl
+        def fit_end(self, loop):
+            loop.checkpoints().best.unlink()
+
+    rig = with_checkpointer("lightning", Task(noisy=False), tmp_path)
+    bus = train(rig, Tidy(), LogModel(), strict=False)
+    assert media(bus, "model")[0].aliases == ("latest",)
+    assert ["the final model is logged" in fault for fault in faults(bus)] == [True]

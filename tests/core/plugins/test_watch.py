@@ -122,9 +122,14 @@ def test_the_filter_frozen_parameters_summary_and_graph(tmp_path):
     assert b"hookbus" not in pickle.dumps(task.model)
 
 
-def test_gradients_are_seen_after_clipping(tmp_path):
-    bus = train(lightning_rig(Task(), tmp_path, gradient_clip_val=0.01), Watch(4))
-    assert values(bus, "grad/norm") == pytest.approx([0.01] * 4, rel=1e-4)
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_the_norm_precedes_clipping_and_the_statistics_follow_it(algorithm, tmp_path):
+    options = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": algorithm, "max_steps": 1}
+    clipped = train(lightning_rig(Task(), tmp_path, **options), Watch(1))
+    free = train(lightning_rig(Task(), tmp_path, max_steps=1), Watch(1))
+    assert values(clipped, "grad/norm") == values(free, "grad/norm")
+    name = "gradients/net.0.weight/max"
+    assert values(clipped, name)[0] <= 0.01 < values(free, name)[0]
 
 
 def test_a_compiled_model_is_one_graph_and_steps_between_samples_do_no_tensor_work():
