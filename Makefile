@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test compat lint benchmark
 
 demo: .venv/demo-installed
 	mkdir -p demo-output
@@ -10,6 +10,9 @@ demo: .venv/demo-installed
 
 test: .venv/dev-installed
 	"$(BIN)/pytest" -n 2 --dist loadfile
+
+compat: .venv-compat/installed
+	.venv-compat/bin/pytest -n 2 --dist loadfile compat
 
 lint: .venv/dev-installed
 	"$(BIN)/ruff" check .
@@ -22,4 +25,10 @@ benchmark: .venv/dev-installed
 .venv/%-installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Apart from .venv, so that these libraries' pins do not decide what the other tests run on.
+.venv-compat/installed: pyproject.toml
+	test -d .venv-compat || $(PYTHON) -m venv .venv-compat
+	.venv-compat/bin/python -m pip install --quiet --editable ".[compat]"
 	touch $@
