@@ -9,9 +9,10 @@ from hookbus.errors import DeliveryError, HookbusError, Rejected, RunError, Setu
 from hookbus.hookspecs import Connection, Destination, hookimpl
 
 if TYPE_CHECKING:
-    from hookbus.adapter import Adapter
+    from hookbus._delivery.routes import sink
+    from hookbus._journal.runs import Run, read_run
+    from hookbus.adapterkit._adapter import Adapter
     from hookbus.bus import Bus
-    from hookbus.delivery.routes import sink
     from hookbus.loop import Loop
     from hookbus.lr.finder import find_lr
     from hookbus.lr.result import LRResult
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from hookbus.plugins.predictions import Predictions
     from hookbus.plugins.throughput import Throughput
     from hookbus.plugins.watch import Watch
-    from hookbus.runs import Run, read_run
     from hookbus.wrapping import bus_of, wrap
 
 __version__ = "0.1.0"
@@ -58,9 +58,9 @@ __all__ = [
 
 # Loaded on first use, so that a courier or a command imports only what it needs.
 _HOMES = {
-    "adapter": ["Adapter"],
+    "adapterkit._adapter": ["Adapter"],
     "bus": ["Bus"],
-    "delivery.routes": ["sink"],
+    "_delivery.routes": ["sink"],
     "loop": ["Loop"],
     "lr.finder": ["find_lr"],
     "lr.result": ["LRResult"],
@@ -70,7 +70,7 @@ _HOMES = {
     "plugins.predictions": ["Predictions"],
     "plugins.throughput": ["Throughput"],
     "plugins.watch": ["Watch"],
-    "runs": ["Run", "read_run"],
+    "_journal.runs": ["Run", "read_run"],
     "wrapping": ["bus_of", "wrap"],
 }
 

@@ -1,3 +1,3 @@
-from hookbus.cli import main
+from hookbus._cli.commands import main
 
 main(prog_name="hookbus")

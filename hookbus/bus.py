@@ -14,19 +14,22 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from hookbus import discovery, entries, journal, lifetime, records
-from hookbus.adapter import Adapter, attached_to
-from hookbus.delivery.ledger import ledgers
-from hookbus.delivery.routes import Route, stored_route
+from hookbus import records
+from hookbus._delivery.routes import Route, stored_route
+from hookbus._discovery import entry_points as discovery
+from hookbus._discovery.registration import plugin_manager
+from hookbus._journal import lines as journal
+from hookbus._journal.cursors import ledgers
+from hookbus._journal.runs import find_run, runs_root
+from hookbus._session import entries, lifetime
+from hookbus._session.session import Session, new_run
+from hookbus._text.params import flatten
+from hookbus.adapterkit._adapter import Adapter, attached_to
 from hookbus.errors import RunError, expect, expect_text
-from hookbus.names import valid_text
-from hookbus.params import flatten
 from hookbus.plugins.metrics import Metrics
 from hookbus.plugins.schedule import Schedule
 from hookbus.records import RunStatus
-from hookbus.registration import plugin_manager
-from hookbus.runs import find_run, runs_root
-from hookbus.session import Session, new_run
+from hookbus.sinkkit._names import valid_text
 
 Trainer = TypeVar("Trainer")
 

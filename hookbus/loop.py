@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from hookbus.bus import Bus
-    from hookbus.snapshot import Snapshot
+    from hookbus.torchkit._snapshot import Snapshot
 
 Phase: TypeAlias = Literal["train", "val", "test"]
 Values: TypeAlias = Mapping[str, Any]

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hookbus import discovery
-from hookbus.adapter import attached_to
+from hookbus._discovery import entry_points as discovery
+from hookbus.adapterkit._adapter import attached_to
 from hookbus.bus import Bus
 from hookbus.errors import SetupError, choices
 

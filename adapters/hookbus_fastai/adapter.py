@@ -11,13 +11,14 @@ from fastai.learner import Learner, SkipToEpoch
 from fastai.optimizer import Optimizer, OptimWrapper, average_grad, l2_reg, sgd_step, weight_decay
 from fastcore.xtras import is_listy
 
-from hookbus import Adapter, optimizers
-from hookbus.guard import guarded_around
-from hookbus.loaders import LoaderNames
+from hookbus import Adapter
+from hookbus.adapterkit._guard import guarded_around
+from hookbus.adapterkit._loaders import LoaderNames
 from hookbus.loop import Checkpoints, MakeFeed, Values
-from hookbus.models import unwrap_model
 from hookbus.patching import patch
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _optimizers as optimizers
+from hookbus.torchkit._models import unwrap_model
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_fastai import quiet
 from hookbus_fastai.callbacks import HookbusEarly, HookbusLate
 from hookbus_fastai.export import export_learner

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import Recorder
 
-from hookbus.guard import guarded
+from hookbus.adapterkit._guard import guarded
 
 if TYPE_CHECKING:
     from hookbus_fastai.adapter import FastaiAdapter

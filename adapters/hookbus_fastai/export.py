@@ -5,8 +5,8 @@ from typing import Any
 
 import cloudpickle
 
-from hookbus.plugins import model_file
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _model_file as model_file
+from hookbus.torchkit._snapshot import Snapshot
 
 
 def export_learner(learn: Any, folder: Path) -> None:

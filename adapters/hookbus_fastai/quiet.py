@@ -5,9 +5,9 @@ from typing import Any
 from fastai.callback.core import Callback, CancelValidException
 from fastcore.foundation import L
 
+from hookbus._text.messages import logger
 from hookbus.loop import MakeFeed
-from hookbus.messages import logger
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit._snapshot import Snapshot
 
 # By name, because importing them all would load most of fastai.
 _SHAPING = frozenset(

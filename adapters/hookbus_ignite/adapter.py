@@ -8,13 +8,14 @@ import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 
-from hookbus import Adapter, optimizers
-from hookbus.closures import reachable, trainable_state
+from hookbus import Adapter
 from hookbus.errors import expect
 from hookbus.loop import Checkpoints, MakeFeed, Values
-from hookbus.models import checked_model
 from hookbus.patching import patch
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _optimizers as optimizers
+from hookbus.torchkit._closures import reachable, trainable_state
+from hookbus.torchkit._models import checked_model
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_ignite import private, schedules
 from hookbus_ignite.evaluator import Evaluator
 from hookbus_ignite.relay import EngineRelay

@@ -5,10 +5,10 @@ from typing import Any
 
 from ignite.engine import Events
 
-from hookbus.adapter import Adapter, Relay
-from hookbus.guard import guarded, guarded_around
-from hookbus.loaders import LoaderNames
-from hookbus.outputs import OutputMetrics
+from hookbus.adapterkit._adapter import Adapter, Relay
+from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit._loaders import LoaderNames
+from hookbus.adapterkit._outputs import OutputMetrics
 from hookbus_ignite.handlers import is_searching, listening
 from hookbus_ignite.relay import EngineRelay
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from ignite.engine import Events
 
-from hookbus.adapter import Adapter, Relay
-from hookbus.guard import guarded, guarded_around
-from hookbus.outputs import OutputMetrics, loss_in
+from hookbus.adapterkit._adapter import Adapter, Relay
+from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit._outputs import OutputMetrics, loss_in
 from hookbus_ignite.handlers import is_searching, listening
 
 _STATE = "hookbus"

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from hookbus import Adapter, optimizers
+from hookbus import Adapter
 from hookbus.errors import expect
 from hookbus.loop import Checkpoints, MakeFeed, Values
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _optimizers as optimizers
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_lightning import loggers, private, quiet
 from hookbus_lightning.listener import Listener
 from hookbus_lightning.namespace import in_namespace, namespace_of

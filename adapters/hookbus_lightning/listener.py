@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import hookbus
-from hookbus.guard import guarded, guarded_around
+from hookbus._session.metric_names import split_phase
+from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit._values import Sorter
 from hookbus.media import Media
-from hookbus.metric_names import split_phase
 from hookbus.patching import patch
-from hookbus.values import Sorter
 from hookbus_lightning import calls, private
 
 _CANONICAL = ("epoch", "optim/", "grad/norm")

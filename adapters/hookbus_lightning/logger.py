@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 import hookbus
-from hookbus.adapter import attached_to
+from hookbus.adapterkit._adapter import attached_to
+from hookbus.adapterkit._guard import guarded
 from hookbus.errors import expect, require
-from hookbus.guard import guarded
 from hookbus.patching import patch_everywhere
 from hookbus.wrapping import close_when_abandoned
 from hookbus_lightning.adapter import LightningAdapter

@@ -13,7 +13,7 @@ import torch
 
 from hookbus.errors import SetupError
 from hookbus.loop import MakeFeed
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_lightning import private
 
 _SILENCED = ("configure_callbacks", "on_train_epoch_end", "on_train_end", "on_fit_end")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hookbus import optimizers
+from hookbus.torchkit import _optimizers as optimizers
 from hookbus_lightning.namespace import in_namespace
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from hookbus.adapter import Relay
-from hookbus.guard import guarded, guarded_around
-from hookbus.outputs import loss_in
+from hookbus.adapterkit._adapter import Relay
+from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit._outputs import loss_in
 from hookbus_lightning import loggers, private
 from hookbus_lightning.listener import deaf
 from hookbus_lightning.namespace import in_namespace

@@ -7,14 +7,15 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import hookbus
-from hookbus import Adapter, optimizers
-from hookbus.batches import length_of
-from hookbus.closures import trainable_state
+from hookbus import Adapter
+from hookbus.adapterkit._guard import guarded
 from hookbus.errors import SetupError, expect, expect_count
-from hookbus.guard import guarded
 from hookbus.loop import MakeFeed, Phase, Values
-from hookbus.models import checked_model
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _optimizers as optimizers
+from hookbus.torchkit._batches import length_of
+from hookbus.torchkit._closures import trainable_state
+from hookbus.torchkit._models import checked_model
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_torch import leaving
 
 Batch = TypeVar("Batch")

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerControl
 
-from hookbus import Adapter, optimizers
+from hookbus import Adapter
 from hookbus.loop import Checkpoints, MakeFeed, Values
-from hookbus.models import unwrap_model
 from hookbus.patching import patch
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _optimizers as optimizers
+from hookbus.torchkit._models import unwrap_model
+from hookbus.torchkit._snapshot import Snapshot
 from hookbus_transformers import best_model, settings
 from hookbus_transformers.evaluations import Evaluations
 from hookbus_transformers.relay import TrainerRelay

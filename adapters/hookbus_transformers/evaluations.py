@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from hookbus.adapter import Adapter, Relay
-from hookbus.guard import guarded, guarded_around
-from hookbus.loaders import LoaderNames
+from hookbus._session.metric_names import split_phase
+from hookbus.adapterkit._adapter import Adapter, Relay
+from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit._loaders import LoaderNames
 from hookbus.loop import Phase
-from hookbus.metric_names import split_phase
 
 Place: TypeAlias = tuple[Phase, str | None]
 """A phase, and the name of a set of data."""

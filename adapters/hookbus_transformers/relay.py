@@ -10,8 +10,8 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from hookbus.adapter import Adapter, Relay
-from hookbus.guard import guarded, guarded_around
+from hookbus.adapterkit._adapter import Adapter, Relay
+from hookbus.adapterkit._guard import guarded, guarded_around
 from hookbus_transformers import settings
 from hookbus_transformers.evaluations import Evaluations
 from hookbus_transformers.logs import TrainingLogs

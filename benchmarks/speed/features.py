@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 import hookbus
 from benchmarks.speed import natives
 from benchmarks.speed.measuring import alternate, header, ms, ratio, seconds
-from hookbus.delivery.sync import sync
+from hookbus._delivery.sync import sync
 from hookbus_torch import TorchLoop
 
 Rows = Iterator[Sequence[str]]
@@ -205,7 +205,7 @@ def plugins(rounds: int) -> Rows:
 
 
 def reading(rounds: int) -> Rows:
-    from hookbus.report.page import render
+    from hookbus._cli.page import render
 
     times: dict[str, list[list[float]]] = {
         "read_run": [],

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from hookbus import distributed
-from hookbus.adapter import Adapter
+from hookbus.adapterkit._adapter import Adapter
 from hookbus.errors import SetupError
 from hookbus.hookspecs import hookimpl
 from hookbus.lr.feed import Feed
 from hookbus.lr.trials import INITIAL, Method, Setting, Verdict
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _ranks as distributed
+from hookbus.torchkit._snapshot import Snapshot
 
 _LONGEST_FIRST_WINDOW = 1024
 _MOST_SKIPS = 32

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from hookbus.batches import length_of
 from hookbus.errors import SetupError
-from hookbus.snapshot import RandomState, Snapshot
-from hookbus.tensors import is_remote
-from hookbus.torch_private import loader_with_own_workers
+from hookbus.torchkit._batches import length_of
+from hookbus.torchkit._private import loader_with_own_workers
+from hookbus.torchkit._snapshot import RandomState, Snapshot
+from hookbus.torchkit._tensors import is_remote
 
 CACHE_BYTES = 2 * 2**30
 """Past this, a trial gets fresh batches. A byte on a GPU counts as eight."""

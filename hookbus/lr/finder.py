@@ -4,8 +4,8 @@ import inspect
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from hookbus import discovery, distributed
-from hookbus.adapter import Adapter, attached_to
+from hookbus._discovery import entry_points as discovery
+from hookbus.adapterkit._adapter import Adapter, attached_to
 from hookbus.bus import Bus
 from hookbus.errors import SetupError, expect, expect_count
 from hookbus.lr.driver import Driver
@@ -13,7 +13,8 @@ from hookbus.lr.plans import Search, Sweep
 from hookbus.lr.result import LRResult
 from hookbus.lr.rules import smooth
 from hookbus.media import Image, Table
-from hookbus.snapshot import Snapshot
+from hookbus.torchkit import _ranks as distributed
+from hookbus.torchkit._snapshot import Snapshot
 
 
 def find_lr(

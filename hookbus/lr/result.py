@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hookbus import plots
 from hookbus.errors import HookbusError, expect, expect_count
 from hookbus.lr.trials import Curve
+from hookbus.media import plots
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,9 +5,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookbus import records
-from hookbus.journal import Writer
+from hookbus._journal.lines import Writer
 from hookbus.media.base import Media, checked_caption, numeric
-from hookbus.tensors import HostCopy, is_remote
+from hookbus.torchkit._tensors import HostCopy, is_remote
 
 _MOST_CHANNELS = 8
 _ACCEPTED = (

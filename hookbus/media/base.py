@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from hookbus.journal import Writer
-from hookbus.names import valid_text
+from hookbus._journal.lines import Writer
 from hookbus.records import Record
-from hookbus.tensors import Pending, is_tensor
+from hookbus.sinkkit._names import valid_text
+from hookbus.torchkit._tensors import Pending, is_tensor
 
 
 class Media(ABC):

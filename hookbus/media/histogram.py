@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookbus import records
+from hookbus._journal.lines import Writer
 from hookbus.errors import expect
-from hookbus.journal import Writer
 from hookbus.media.base import Media, numeric
-from hookbus.tensors import HostCopy, is_remote
+from hookbus.torchkit._tensors import HostCopy, is_remote
 
 MOST_BINS = 512
 

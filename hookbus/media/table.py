@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any
 
 from hookbus import records
-from hookbus.journal import Writer
+from hookbus._journal.lines import Writer
 from hookbus.media.base import Media
 from hookbus.media.image import Image
-from hookbus.names import valid_text
-from hookbus.tensors import HostCopy, is_remote
+from hookbus.sinkkit._names import valid_text
+from hookbus.torchkit._tensors import HostCopy, is_remote
 
 MOST_ROWS = 200_000
 _ACCEPTED = "a DataFrame, a dict of columns, a list of dicts, or rows with columns=[...]"

@@ -1,6 +1,6 @@
 from hookbus import records
-from hookbus.journal import Writer
-from hookbus.masking import mask, secrets_in
+from hookbus._journal.lines import Writer
+from hookbus._text.masking import mask, secrets_in
 from hookbus.media.base import Media
 
 

@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hookbus._text.masking import mask, secrets_in
 from hookbus.errors import expect
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.masking import mask, secrets_in
 
 LARGEST_FILE = 2 * 2**20
 MOST_FILES = 1000

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hookbus import records
+from hookbus._journal.lines import Writer
 from hookbus.errors import expect_text
 from hookbus.hookspecs import hookimpl
-from hookbus.journal import Writer
 from hookbus.loop import Loop
-from hookbus.plugins import model_file
-from hookbus.snapshot import Snapshot
-from hookbus.tensors import is_sharded, is_tensor
+from hookbus.torchkit import _model_file as model_file
+from hookbus.torchkit._snapshot import Snapshot
+from hookbus.torchkit._tensors import is_sharded, is_tensor
 
 
 class LogModel:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from hookbus._session.metric_names import LOSS, without_phase
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.metric_names import LOSS, without_phase
 
 
 class Metrics:

@@ -9,8 +9,8 @@ from hookbus.errors import SetupError, expect, expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
 from hookbus.media import Image, Table
-from hookbus.snapshot import RandomState
-from hookbus.tensors import is_sharded, is_tensor
+from hookbus.torchkit._snapshot import RandomState
+from hookbus.torchkit._tensors import is_sharded, is_tensor
 
 Examples = tuple[Any, Any, Any]
 """Inputs, predictions and ground truths, each with one item for each sample."""

@@ -5,14 +5,13 @@ import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hookbus import plots
 from hookbus.errors import FitRetried
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.media import Image
-from hookbus.models import named_parameters
-from hookbus.tensors import is_tensor
-from hookbus.thinning import thin
+from hookbus.media import Image, plots
+from hookbus.media.thinning import thin
+from hookbus.torchkit._models import named_parameters
+from hookbus.torchkit._tensors import is_tensor
 
 _EVERY_STEP = ("lr", "momentum", "weight_decay")
 _RATE = "optim/lr"

@@ -4,11 +4,11 @@ import sys
 import time
 from typing import Any
 
-from hookbus.batches import batch_size
-from hookbus.distributed import world_size
 from hookbus.errors import expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
+from hookbus.torchkit._batches import batch_size
+from hookbus.torchkit._ranks import world_size
 
 
 class Throughput:

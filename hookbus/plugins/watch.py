@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hookbus import moments
-from hookbus.distributed import is_lead, world_size
 from hookbus.errors import expect, expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
 from hookbus.media import Histogram
 from hookbus.media.histogram import MOST_BINS
-from hookbus.models import named_parameters
-from hookbus.structure import graph, summary
-from hookbus.tensors import is_sharded, is_tensor
+from hookbus.plugins import _moments as moments
+from hookbus.plugins._structure import graph, summary
+from hookbus.torchkit._models import named_parameters
+from hookbus.torchkit._ranks import is_lead, world_size
+from hookbus.torchkit._tensors import is_sharded, is_tensor
 
 
 class Watch:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
 
+from hookbus._journal.runs import read_run
 from hookbus.bus import Bus
 from hookbus.lr.finder import find_lr
 from hookbus.plugins.watch import Watch
-from hookbus.runs import read_run
 from hookbus.testing.recording import RecordingPlugin
 
 _OPTIONAL = re.compile(

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hookbus._discovery.registration import hook_names
 from hookbus.hookspecs import LifecycleHooks, hookimpl
 from hookbus.loop import Loop
 from hookbus.records import Header, Params, Record, RunStatus, Scalars
-from hookbus.registration import hook_names
 
 
 class RecordingSink:

@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
+from hookbus._journal.cursors import ledgers
 from hookbus.bus import Bus
-from hookbus.delivery.ledger import ledgers
 from hookbus.media import Audio, Histogram, Image, Table, Text
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import aim
 
-from hookbus import conversions, records
-from hookbus.names import fit_name, shorten
+from hookbus import records
+from hookbus.sinkkit import _conversions as conversions
+from hookbus.sinkkit._names import fit_name, shorten
 from hookbus_aim import private
 
 _SUBSETS = ("train", "val", "test")

@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
 from hookbus import records
-from hookbus.names import fit_name
+from hookbus.sinkkit._names import fit_name
 
 _RECORD_TAG = "hookbus.record"
 _LOADER = "hookbus_model_loader"

@@ -10,8 +10,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from hookbus import Connection, Destination, Rejected, hookimpl
 from hookbus.errors import expect, expect_text, require
-from hookbus.names import shorten
 from hookbus.records import Header, Record, RunStatus, Status
+from hookbus.sinkkit._names import shorten
 
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}

@@ -13,8 +13,9 @@ from typing import Any
 import PIL.Image
 from mlflow.entities import Metric, Param, RunTag
 
-from hookbus import conversions, records
-from hookbus.names import fit_name, path_name, shorten, unclaimed
+from hookbus import records
+from hookbus.sinkkit import _conversions as conversions
+from hookbus.sinkkit._names import fit_name, path_name, shorten, unclaimed
 from hookbus_mlflow.models import log_model
 
 _LONGEST_PARAM = 6000

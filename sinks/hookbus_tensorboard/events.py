@@ -14,8 +14,9 @@ from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 
-from hookbus import conversions, records
-from hookbus.names import fit_name, shorten
+from hookbus import records
+from hookbus.sinkkit import _conversions as conversions
+from hookbus.sinkkit._names import fit_name, shorten
 
 _PREVIEW_ROWS = 200
 

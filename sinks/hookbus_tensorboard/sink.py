@@ -8,8 +8,8 @@ from typing import Any
 
 from hookbus import Connection, Destination, hookimpl
 from hookbus.errors import expect_text, require
-from hookbus.names import digest, path_name
 from hookbus.records import Header, Params, Record, RunStatus
+from hookbus.sinkkit._names import digest, path_name
 
 
 class TensorBoardSink:

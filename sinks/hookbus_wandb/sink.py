@@ -10,8 +10,8 @@ from typing import Any
 
 from hookbus import Connection, Destination, Rejected, hookimpl
 from hookbus.errors import expect, expect_text, require
-from hookbus.names import fit_name
 from hookbus.records import Header, Record, RunStatus, Status
+from hookbus.sinkkit._names import fit_name
 from hookbus_wandb import private
 
 _MODES = ("online", "offline", "disabled")

@@ -9,8 +9,9 @@ import numpy as np
 import PIL.Image
 import wandb
 
-from hookbus import conversions, records
-from hookbus.names import fit_name, path_name, shorten, unclaimed
+from hookbus import records
+from hookbus.sinkkit import _conversions as conversions
+from hookbus.sinkkit._names import fit_name, path_name, shorten, unclaimed
 
 AXIS = "step"
 """W&B drops a row whose own step is not the newest, so the training step is a column."""

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hookbus
-from hookbus import torch_private
 from hookbus.testing import Task
+from hookbus.torchkit import _private as torch_private
 from support.rigs import RIGS, Steps, lightning_rig, transformers_rig
 
 SOURCE = tuple(str(Path(hookbus.__file__).parents[1] / root) for root in ("hookbus/", "adapters/"))

@@ -15,7 +15,8 @@ import torch
 from omegaconf import OmegaConf
 
 import hookbus
-from hookbus import Bus, SetupError, hookimpl, journal
+from hookbus import Bus, SetupError, hookimpl
+from hookbus._journal import lines as journal
 from hookbus.testing import RecordingSink, Task
 from support import processes
 from support.rigs import ignite_rig

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import hookbus
 from hookbus import Bus
-from hookbus.cli import main
+from hookbus._cli.commands import main
 from support.sinks import file_sink
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -147,8 +147,8 @@ def test_a_full_disk_warns_once_and_what_was_held_is_written_later(caplog):
 
 def test_a_disk_that_stays_full_costs_bounded_memory_and_says_what_was_lost(tmp_path):
     done = processes.run("""
-        import resource, signal, hookbus, hookbus.journal
-        hookbus.journal.BACKLOG_LIMIT = 5000
+        import resource, signal, hookbus, hookbus._journal.lines
+        hookbus._journal.lines.BACKLOG_LIMIT = 5000
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
         with hookbus.Bus() as bus:

@@ -114,7 +114,7 @@ def test_training_reads_nothing_early_even_when_the_device_skips_a_step(device):
 
 
 def test_watch_measures_on_the_device_without_reading_it(device, monkeypatch):
-    from hookbus import moments
+    from hookbus.plugins import _moments as moments
 
     values = torch.randn(50_000)
     values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])

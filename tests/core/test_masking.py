@@ -1,7 +1,7 @@
 import pytest
 
-from hookbus.masking import mask
-from hookbus.params import flatten
+from hookbus._text.masking import mask
+from hookbus._text.params import flatten
 
 SECRET = "made-up-4nd-9uite-l0ng"
 

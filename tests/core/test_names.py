@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
-from hookbus.names import path_name, shorten
-from hookbus.thinning import thin
+from hookbus.media.thinning import thin
+from hookbus.sinkkit._names import path_name, shorten
 from hookbus_mlflow.writer import key as mlflow_key
 from hookbus_wandb.writer import key as wandb_key
 

@@ -72,7 +72,7 @@ def couriers_of(pid):
     found = []
     for child in psutil.Process(pid).children():
         with suppress(psutil.Error):
-            if "hookbus.delivery.child" in child.cmdline():
+            if "hookbus._delivery.child" in child.cmdline():
                 found.append(child)
     return found
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hookbus
-from hookbus.delivery.ledger import ledgers
+from hookbus._journal.cursors import ledgers
 from support import processes, trackers
 from support.sinks import delivered_steps
 
@@ -188,7 +188,7 @@ def test_a_copied_run_replays_into_a_new_tracker_without_torch(tmp_path):
     source = """
         import sys
         sys.modules["torch"] = None
-        from hookbus.cli import main
+        from hookbus._cli.commands import main
         main(["sync", "copied", "--to", sys.argv[1], *sys.argv[2:]])
     """
     for tracker, *options in (
@@ -214,7 +214,7 @@ def test_follow_tails_a_live_run_and_a_plain_sync_leaves_it_open(tmp_path):
         found = trackers.read_one("tensorboard", tmp_path)
         assert (found.scalars["x"], found.status) == ([(1, 1)], "running")
         follower = processes.start(
-            "from hookbus.cli import main; main(['sync', 'latest', '--follow'])"
+            "from hookbus._cli.commands import main; main(['sync', 'latest', '--follow'])"
         )
         bus.log({"x": 2}, 2)
         processes.wait_for(

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import hookbus
-from hookbus import distributed
 from hookbus.testing import Task, assert_same_stream
+from hookbus.torchkit import _ranks as distributed
 from support import processes, rigs
 from support.runs import stream, train
 from support.sinks import delivered_steps

@@ -123,7 +123,7 @@ def test_if_both_die_concurrent_and_repeated_syncs_deliver_each_point_once(relay
     with open(f"{path}/journal.jsonl", "a") as file:
         file.write('{"kind":"scalars","values":{"x":20')
     relay.mode = "up"
-    source = f"from hookbus.cli import main; main(['sync', {path!r}, '--timeout', '120'])"
+    source = f"from hookbus._cli.commands import main; main(['sync', {path!r}, '--timeout', '120'])"
     syncs = [processes.start(source) for _ in range(2)]
     assert [(sync.communicate(), sync.returncode)[1] for sync in syncs] == [0, 0]
     processes.hookbus_command("sync", path)

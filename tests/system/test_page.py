@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import hookbus
-from hookbus.report.charts import TOP
+from hookbus._cli.charts import TOP
 from hookbus.testing import Task
 from support import processes
 from support.browser import chromium

@@ -1,0 +1,1 @@
+"""Couriers and their supervision."""

@@ -1,0 +1,1 @@
+"""Finds and registers adapters, sinks and plugins."""

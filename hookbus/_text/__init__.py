@@ -1,0 +1,1 @@
+"""Makes text and settings safe to store and to print."""

@@ -1,1 +1,0 @@
-"""Carries a journal to sinks: batching, retry, cursors and shutdown, written once."""

@@ -1,1 +1,0 @@
-"""Shows a run without any tracker: as JSON, in the terminal, or as a page."""

@@ -1,0 +1,1 @@
+"""What sinks share."""

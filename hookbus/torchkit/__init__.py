@@ -1,0 +1,1 @@
+"""Reads torch objects, without importing torch before the user has."""
