@@ -18,6 +18,7 @@ lint: .venv/dev-installed
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
 
 benchmark: .venv/dev-installed
 	"$(BIN)/python" -m benchmarks.speed

@@ -10,19 +10,20 @@ from hookbus.hookspecs import Connection, Destination, hookimpl
 
 if TYPE_CHECKING:
     from hookbus._delivery.routes import sink
-    from hookbus._journal.runs import Run, read_run
-    from hookbus.adapterkit._adapter import Adapter
-    from hookbus.bus import Bus
+    from hookbus.adapterkit import Adapter
+    from hookbus.bus import Bus, bus_of, wrap
     from hookbus.loop import Loop
-    from hookbus.lr.finder import find_lr
-    from hookbus.lr.result import LRResult
+    from hookbus.lr import LRResult, find_lr
     from hookbus.media import Audio, Histogram, Image, Table, Text
-    from hookbus.plugins.config_snapshot import ConfigSnapshot
-    from hookbus.plugins.log_model import LogModel
-    from hookbus.plugins.predictions import Predictions
-    from hookbus.plugins.throughput import Throughput
-    from hookbus.plugins.watch import Watch
-    from hookbus.wrapping import bus_of, wrap
+    from hookbus.plugins import (
+        ConfigSnapshot,
+        EarlyStopping,
+        LogModel,
+        Predictions,
+        Throughput,
+        Watch,
+    )
+    from hookbus.runs import Run, read_run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Connection",
     "DeliveryError",
     "Destination",
+    "EarlyStopping",
     "Histogram",
     "HookbusError",
     "Image",
@@ -58,20 +60,21 @@ __all__ = [
 
 # Loaded on first use, so that a courier or a command imports only what it needs.
 _HOMES = {
-    "adapterkit._adapter": ["Adapter"],
-    "bus": ["Bus"],
     "_delivery.routes": ["sink"],
+    "adapterkit": ["Adapter"],
+    "bus": ["Bus", "bus_of", "wrap"],
     "loop": ["Loop"],
-    "lr.finder": ["find_lr"],
-    "lr.result": ["LRResult"],
+    "lr": ["LRResult", "find_lr"],
     "media": ["Audio", "Histogram", "Image", "Table", "Text"],
-    "plugins.config_snapshot": ["ConfigSnapshot"],
-    "plugins.log_model": ["LogModel"],
-    "plugins.predictions": ["Predictions"],
-    "plugins.throughput": ["Throughput"],
-    "plugins.watch": ["Watch"],
-    "_journal.runs": ["Run", "read_run"],
-    "wrapping": ["bus_of", "wrap"],
+    "plugins": [
+        "ConfigSnapshot",
+        "EarlyStopping",
+        "LogModel",
+        "Predictions",
+        "Throughput",
+        "Watch",
+    ],
+    "runs": ["Run", "read_run"],
 }
 
 if not TYPE_CHECKING:
@@ -81,6 +84,8 @@ if not TYPE_CHECKING:
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"hookbus.{module}"), name)
                 return globals()[name]
+        if name in ("records", "testing"):
+            return importlib.import_module(f"hookbus.{name}")
         raise AttributeError(f"module 'hookbus' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

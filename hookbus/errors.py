@@ -2,8 +2,25 @@
 
 import difflib
 import importlib.util
+import inspect
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+__all__ = [
+    "DeliveryError",
+    "FitFailed",
+    "FitRetried",
+    "HookbusError",
+    "Rejected",
+    "RunError",
+    "SetupError",
+    "choices",
+    "expect",
+    "expect_count",
+    "expect_text",
+    "require",
+]
 
 
 class HookbusError(Exception):
@@ -29,6 +46,10 @@ class Rejected(HookbusError):
     """
 
 
+class FitFailed(HookbusError):
+    """The `error` of a fit that was ended with `loop.stop(reason, failed=True)`."""
+
+
 class FitRetried(HookbusError):
     """The `error` of an attempt at a fit that was given up, as in a search for a batch size."""
 
@@ -50,6 +71,23 @@ def expect_text(**options: object) -> None:
     for name, value in options.items():
         valid = value is None or (isinstance(value, str) and value != "")
         expect(name, value, valid, "a non-empty string")
+
+
+def check_options(
+    who: str, function: Any, options: Mapping[str, Any], *args: Any, also_known: Sequence[str] = ()
+) -> None:
+    """Refuse a call that `function` would not accept, naming the option at fault."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        known = list(signature.parameters)[len(args) :]
+        unknown = next((option for option in options if option not in known), None)
+        if unknown is None:
+            raise SetupError(f"Wrong arguments for {who}: {error}.") from None
+        raise SetupError(
+            f"Unknown option {unknown!r} for {who}. {choices(unknown, [*known, *also_known])}"
+        ) from None
 
 
 def require(module: str, *, extra: str) -> None:

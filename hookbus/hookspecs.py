@@ -13,6 +13,8 @@
                 optimizer_after
             if one did:
                 step_end
+            or, if the gradients were thrown away:
+                step_skipped
             batch_end
         evaluation_start                # also in mid-epoch, and outside any fit
         for each evaluation batch:
@@ -23,7 +25,8 @@
         epoch_end
     fit_end
 
-Every start has its end, even after an early stop or an exception.
+Every start has its end, even after an early stop or an exception. Plugins are called in the order
+given, and in the reverse order for the hooks that close a scope, so that two of them can nest.
 """
 
 from __future__ import annotations
@@ -41,10 +44,11 @@ if TYPE_CHECKING:
 PROJECT = "hookbus"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+CLOSING_HOOKS = ("fit_end", "epoch_end", "batch_end", "evaluation_end", "optimizer_after")
 
 
 class LifecycleHooks:
-    """Called on the training thread, in the order in which the plugins were given."""
+    """Are called on the training thread of every rank."""
 
     @hookspec
     def fit_start(self, loop: Loop) -> None:
@@ -85,6 +89,10 @@ class LifecycleHooks:
 
         `metrics` has those besides the loss, under the names that the user gave them.
         """
+
+    @hookspec
+    def step_skipped(self, loop: Loop, loss: Any) -> None:
+        """An update did not take place, as when a loss scaler finds an overflow. The step stays."""
 
     @hookspec
     def evaluation_start(self, loop: Loop) -> None: ...

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
+__all__ = ["Around", "patch", "patch_everywhere"]
+
 Around: TypeAlias = Callable[..., Any]
 """Is called as `around(original, *args, **kwargs)`."""
 

@@ -1,16 +1,12 @@
 """The two callbacks that relay a learner's events."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import Recorder
 
-from hookbus.adapterkit._guard import guarded
-
-if TYPE_CHECKING:
-    from hookbus_fastai.adapter import FastaiAdapter
+from hookbus.adapterkit import guarded
+from hookbus_fastai.calls import LearnerCalls
 
 _SMOOTH_LOSS = "loss_smooth"
 
@@ -18,13 +14,13 @@ _SMOOTH_LOSS = "loss_smooth"
 class _Relay(Callback):
     """A handler that returns True cancels the fit."""
 
-    def __init__(self, loop: FastaiAdapter) -> None:
-        self.hookbus_loop = loop
+    def __init__(self, calls: LearnerCalls) -> None:
+        self.hookbus_calls, self.hookbus_loop = calls, calls.loop
 
     def __call__(self, event_name: str) -> None:
         # The base class would rewrite errors, and look each missing name up on the learner.
         handler = getattr(type(self), event_name, None)
-        if handler is not None and not self.hookbus_loop.muted and handler(self):
+        if handler is not None and not self.hookbus_calls.muted and handler(self):
             raise CancelFitException
 
     def fault(self, where: str, error: Exception) -> None:
@@ -57,7 +53,7 @@ class HookbusEarly(_Relay):
         self.smooth_loss_is_logged = events.updated
         truths = learn.yb[0] if len(learn.yb) else None
         events.batch_end({"predictions": vars(learn).get("pred"), "ground_truths": truths})
-        return events.stopping
+        return not events.evaluating and events.stops_before("evaluation")
 
     @guarded
     def after_train(self) -> None:
@@ -74,12 +70,12 @@ class HookbusEarly(_Relay):
         loop, recorder = self.hookbus_loop, vars(self.learn).get("recorder")
         if loop.evaluating and recorder and recorder.valid_metrics and not recorder.cancel_valid:
             names = ["loss", *(metric.name for metric in self.learn.metrics)]
-            loop.events.report(_newest(recorder, names), loop.loader)
+            loop.events.report(_newest(recorder, names), self.hookbus_calls.loader)
         loop.events.evaluation_end()
 
     @guarded
     def after_epoch(self) -> None:
-        if not self.hookbus_loop.validating_only:
+        if not self.hookbus_calls.validating_only:
             self.hookbus_loop.events.epoch_end()
 
 
@@ -89,25 +85,36 @@ class HookbusLate(_Relay):
     order = 1000
 
     @guarded
-    def before_fit(self) -> None:
-        if self.hookbus_loop.fitting and not self.hookbus_loop.validating_only:
-            self.hookbus_loop.begin_fit()
+    def before_fit(self) -> bool:
+        self.hookbus_calls.begin_fit()
+        return self._stops_before("epoch")
 
     @guarded
-    def before_train(self) -> None:
-        if self.hookbus_loop.events.in_fit:
-            self.hookbus_loop.events.epoch_start(self.learn.epoch)
+    def before_train(self) -> bool:
+        self.hookbus_loop.events.epoch_start(self.learn.epoch)
+        return self._stops_before("batch")
 
     @guarded
-    def before_validate(self) -> None:
-        self.hookbus_loop.begin_evaluation()
+    def before_validate(self) -> bool:
+        if not (stops := self._stops_before("evaluation")):
+            self.hookbus_calls.begin_evaluation()
+        return stops
 
     @guarded
     def before_batch(self) -> None:
-        loop, learn = self.hookbus_loop, self.learn
-        if loop.evaluating or (loop.events.in_fit and learn.training):
-            loop.batches += not loop.evaluating
-            loop.events.batch_start((*learn.xb, *learn.yb))
+        self.hookbus_calls.begin_batch()
+
+    @guarded
+    def after_batch(self) -> bool:
+        return not self.hookbus_loop.evaluating and self._stops_before("evaluation")
+
+    @guarded
+    def after_epoch(self) -> bool:
+        return self._stops_before("epoch")  # Only now, so that the epoch's checkpoint is saved.
+
+    def _stops_before(self, what: Literal["batch", "epoch", "evaluation"]) -> bool:
+        in_call_of_its_own = self.hookbus_calls.validating_only
+        return not in_call_of_its_own and self.hookbus_loop.events.stops_before(what)
 
 
 def _newest(recorder: Any, names: list[str]) -> dict[str, Any]:

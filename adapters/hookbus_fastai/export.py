@@ -5,8 +5,8 @@ from typing import Any
 
 import cloudpickle
 
-from hookbus.torchkit import _model_file as model_file
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus import torchkit
+from hookbus.torchkit import Snapshot
 
 
 def export_learner(learn: Any, folder: Path) -> None:
@@ -31,7 +31,7 @@ def export_learner(learn: Any, folder: Path) -> None:
     undo.keep_attributes(learn)
     try:
         learn.dls, learn.opt = learn.dls.new_empty(), None
-        model_file.save(learn, folder / "learner.pkl")
+        torchkit.save_pickled(learn, folder / "learner.pkl")
     finally:
         undo.restore()
     (folder / "predictor.pkl").write_bytes(cloudpickle.dumps(load))

@@ -1,4 +1,5 @@
-import functools
+"""The adapter for an Ignite engine and its evaluators."""
+
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,17 +9,16 @@ import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 
-from hookbus import Adapter
+from hookbus import Adapter, torchkit
+from hookbus.adapterkit import RateSearch
 from hookbus.errors import expect
-from hookbus.loop import Checkpoints, MakeFeed, Values
+from hookbus.loop import Checkpoints, Values
 from hookbus.patching import patch
-from hookbus.torchkit import _optimizers as optimizers
-from hookbus.torchkit._closures import reachable, trainable_state
-from hookbus.torchkit._models import checked_model
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus.torchkit import checked_model, reachable, trainable_state
 from hookbus_ignite import private, schedules
 from hookbus_ignite.evaluator import Evaluator
 from hookbus_ignite.relay import EngineRelay
+from hookbus_ignite.search import EngineSearch
 
 
 class IgniteAdapter(Adapter):
@@ -47,7 +47,7 @@ class IgniteAdapter(Adapter):
         super().__init__(trainer)
         self._model, self._optimizers = (
             checked_model(model),
-            optimizers.checked_optimizers(optimizer),
+            torchkit.checked_optimizers(optimizer),
         )
         self._evaluators = {} if evaluators is None else evaluators
         valid = isinstance(self._evaluators, Mapping) and all(
@@ -59,6 +59,7 @@ class IgniteAdapter(Adapter):
         expect("evaluators", evaluators, distinct, "a different engine for each name")
         valid = output_transform is None or callable(output_transform)
         expect("output_transform", output_transform, valid, "a function")
+        self._found_savers: list[Any] | None = None
         self._relay = EngineRelay(self, output_transform)
 
     @classmethod
@@ -79,7 +80,7 @@ class IgniteAdapter(Adapter):
         patch(cleanup, self.trainer, "state_dict", self._relay.state_dict)
         patch(cleanup, self.trainer, "load_state_dict", self._relay.load_state_dict)
         for name, engine in self._evaluators.items():
-            patch(cleanup, engine, "run", Evaluator(self, self._relay, engine, name).run)
+            patch(cleanup, engine, "run", Evaluator(self, self._relay, engine, name).run_or_stop)
 
     def position(self) -> int:
         return int(self.trainer.state.iteration)
@@ -108,7 +109,7 @@ class IgniteAdapter(Adapter):
         }
 
     def _savers(self) -> list[Any]:
-        if not self.events.in_batch or not hasattr(self, "_found_savers"):
+        if not self.events.in_batch or self._found_savers is None:
             handlers = (h for engine in self._engines() for h in private.handler_objects(engine))
             self._found_savers = [
                 handler for handler in handlers if isinstance(handler, Checkpoint)
@@ -130,46 +131,7 @@ class IgniteAdapter(Adapter):
         return None
 
     def training_state(self) -> Sequence[object]:
-        return [*trainable_state(private.process_function(self.trainer)), *self._schedulers]
+        return trainable_state(private.process_function(self.trainer))
 
-    @functools.cached_property
-    def _schedulers(self) -> list[Any]:
-        return optimizers.find_schedulers(self.optimizers)
-
-    def peak_rates(self) -> list[float]:
-        return self._peaks
-
-    @functools.cached_property
-    def _peaks(self) -> list[float]:
-        peaks = []
-        for group, peak in zip(self._groups(), super().peak_rates(), strict=True):
-            setters = schedules.rate_setters(self._engines(), group)
-            peaks.append(max((r for s in setters for r in schedules.rates_of(s)), default=peak))
-        return peaks
-
-    def apply_rates(self, rates: Sequence[float], searched: Sequence[float]) -> None:
-        factors = {}
-        for group, rate in zip(self._groups(), rates, strict=True):
-            setters = schedules.rate_setters(self._engines(), group)
-            peak = max((r for setter in setters for r in schedules.rates_of(setter)), default=0)
-            factors.update({setter: rate / peak for setter in setters if peak})
-        super().apply_rates(rates, searched)
-        for setter, factor in factors.items():
-            schedules.multiply(setter, factor)
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
-
-    def planned_updates(self, epoch_length: int | None) -> int | None:
-        return self._max_epochs * epoch_length if self._max_epochs and epoch_length else None
-
-    def run_quietly(
-        self, feed: MakeFeed, undo: Snapshot, /, data: Any, max_epochs: int | None = None
-    ) -> None:
-        self._max_epochs = max_epochs
-        self.peak_rates()  # While the schedulers are still attached.
-        undo.keep(self.model, *self.optimizers, *self.training_state())
-        undo.keep_attributes(self.trainer)
-        private.start_afresh(self.trainer)
-        with self.listening():
-            self.trainer.run(feed(data))
+    def rate_search(self) -> RateSearch:
+        return EngineSearch(self, self._engines())

@@ -5,12 +5,13 @@ from typing import Any
 
 from ignite.engine import Events
 
-from hookbus.adapterkit._adapter import Adapter, Relay
-from hookbus.adapterkit._guard import guarded, guarded_around
-from hookbus.adapterkit._loaders import LoaderNames
-from hookbus.adapterkit._outputs import OutputMetrics
+from hookbus.adapterkit import Adapter, LoaderNames, OutputMetrics, Relay, guarded, guarded_around
+from hookbus.torchkit import world_size
+from hookbus_ignite import private
 from hookbus_ignite.handlers import is_searching, listening
 from hookbus_ignite.relay import EngineRelay
+
+_TRAINING_EVENTS = (Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
 
 
 class Evaluator(Relay):
@@ -19,9 +20,27 @@ class Evaluator(Relay):
         self._training, self._engine = training, engine
         self._loaders, self._outputs = LoaderNames(label), OutputMetrics()
         self._loader: str | None = None
+        self._is_reported = False
+
+    def run_or_stop(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._fit_stops_here():
+            raise private.termination()  # Returning would leave the handler without metrics.
+        return self._run(run, *args, **kwargs)
+
+    @guarded
+    def _fit_stops_here(self) -> bool:
+        engine, events = self.loop.trainer, self.loop.events
+        if not events.in_fit or engine.last_event_name not in _TRAINING_EVENTS:
+            return False
+        if engine.last_event_name == Events.ITERATION_COMPLETED:
+            self._training.end_iteration()
+        # A rank that evaluates alone must not skip handlers that the others go through.
+        if stops := world_size() == 1 and events.stops_before("evaluation"):
+            engine.terminate()
+        return stops
 
     @guarded_around
-    def run(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         events = self.loop.events
         if not events.in_fit and is_searching(self.loop.trainer):
             return run(*args, **kwargs)
@@ -30,20 +49,29 @@ class Evaluator(Relay):
             Events.ITERATION_STARTED: self._iteration_started,
             Events.ITERATION_COMPLETED: self._iteration_completed,
         }
+        self._is_reported = False
+        self._training.follow(self._report_if_complete)
         try:
             with listening(self._engine, handlers):
                 result = run(*args, **kwargs)
-            if events.evaluating:
-                events.report(self._engine.state.metrics, self._loader)
+            self._report()
             return result
         finally:
+            self._training.follow(None)
             events.evaluation_end()
+
+    def _report_if_complete(self) -> None:
+        if self._engine.last_event_name == Events.COMPLETED:
+            self._report()
+
+    def _report(self) -> None:
+        if self.loop.evaluating and not self._is_reported:
+            self._is_reported = True
+            self.loop.events.report(self._engine.state.metrics, self._loader)
 
     @guarded
     def _started(self) -> None:
         training, data = self.loop.trainer.state, self._engine.state.dataloader
-        if training.output is not None:  # Otherwise the step itself is evaluating.
-            self._training.end_iteration()
         phase, self._loader = self._loaders.identify(
             data, self.loop.step, training=training.dataloader
         )

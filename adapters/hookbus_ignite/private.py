@@ -5,11 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ignite.engine import Engine
+from ignite.engine.engine import _EngineTerminateException
 
 
 def process_function(engine: Any) -> Callable[..., Any]:
     function: Callable[..., Any] = engine._process_function
     return function
+
+
+def termination() -> Exception:
+    """Return what an engine raises to leave its handlers after `terminate`."""
+    return _EngineTerminateException()
 
 
 def handler_objects(engine: Any) -> list[Any]:

@@ -1,13 +1,11 @@
 """Relays the events of the training engine."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ignite.engine import Events
 
-from hookbus.adapterkit._adapter import Adapter, Relay
-from hookbus.adapterkit._guard import guarded, guarded_around
-from hookbus.adapterkit._outputs import OutputMetrics, loss_in
+from hookbus.adapterkit import Adapter, OutputMetrics, Relay, guarded, guarded_around, loss_in
 from hookbus_ignite.handlers import is_searching, listening
 
 _STATE = "hookbus"
@@ -19,6 +17,11 @@ class EngineRelay(Relay):
         self._transform, self._outputs = transform, OutputMetrics()
         self._seen: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None
+        self._evaluator_report: Callable[[], None] | None = None
+
+    def follow(self, report: Callable[[], None] | None) -> None:
+        """Take the function that reports the results of the evaluator that is running."""
+        self._evaluator_report = report
 
     @guarded_around
     def run(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +31,7 @@ class EngineRelay(Relay):
         handlers = {
             Events.EPOCH_STARTED: self._epoch_started,
             Events.ITERATION_STARTED: self._iteration_started,
-            Events.ITERATION_COMPLETED: self.end_iteration,
+            Events.ITERATION_COMPLETED: self._iteration_completed,
             Events.EPOCH_COMPLETED: self._epoch_completed,
         }
         self._seen = dict(engine.state.metrics)
@@ -41,6 +44,8 @@ class EngineRelay(Relay):
     @guarded_around
     def state_dict(self, state_dict: Callable[[], Any], /) -> Any:
         state = state_dict()
+        if self.loop.in_fit and self.loop.events.has_plugin_state:
+            self._catch_up()
         state[_STATE] = self.loop.events.state_dict()
         return state
 
@@ -57,13 +62,16 @@ class EngineRelay(Relay):
             done, window = state.iteration - batches_in, self.loop.accumulation()
             saved, self._saved = self._saved, None
             events.fit_start(done, done // window if window > 1 else None, saved if done else None)
-        events.epoch_start(state.epoch - 1)
+        if not self._stop_before("epoch"):
+            events.epoch_start(state.epoch - 1)
+            self._stop_before("batch")
 
     @guarded
     def _iteration_started(self) -> None:
         if not self.loop.events.in_epoch:  # Going on after `interrupt` fires no start events.
             self._epoch_started(batches_in=1)
-        self.loop.events.batch_start(self.loop.trainer.state.batch)
+        if not self.loop.events.stopped:
+            self.loop.events.batch_start(self.loop.trainer.state.batch)
 
     @guarded
     def end_iteration(self) -> None:
@@ -79,8 +87,16 @@ class EngineRelay(Relay):
             fresh = self._fresh_metrics().items()
             events.record(metrics={f"{k}_running" if k in taken else k: v for k, v in fresh})
         events.batch_end(output)
-        if events.stopping:
-            engine.terminate()
+
+    @guarded
+    def _iteration_completed(self) -> None:
+        self.end_iteration()
+        self._stop_before("evaluation")
+
+    def _stop_before(self, what: Literal["batch", "epoch", "evaluation"]) -> bool:
+        if stops := self.loop.events.stops_before(what):
+            self.loop.trainer.terminate()
+        return stops
 
     @guarded
     def _record_output(self, output: Any) -> None:
@@ -96,8 +112,22 @@ class EngineRelay(Relay):
 
     @guarded
     def _epoch_completed(self) -> None:
+        self._end_epoch()
+        self._stop_before("epoch")
+
+    def _end_epoch(self) -> None:
         self.loop.events.report(self._fresh_metrics())
         self.loop.events.epoch_end()
+
+    def _catch_up(self) -> None:
+        """Call the hooks that are due, since the user's handlers come before ours."""
+        engine = self.loop.trainer
+        if self._evaluator_report is not None:
+            self._evaluator_report()
+        elif engine.last_event_name == Events.ITERATION_COMPLETED:
+            self.end_iteration()
+        elif engine.last_event_name == Events.EPOCH_COMPLETED:
+            self._end_epoch()
 
     def _fresh_metrics(self) -> dict[str, Any]:
         seen, self._seen = self._seen, dict(self.loop.trainer.state.metrics)

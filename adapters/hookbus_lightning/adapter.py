@@ -1,3 +1,5 @@
+"""The adapter for a Lightning trainer."""
+
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -5,18 +7,14 @@ from typing import Any
 
 import torch
 
-from hookbus import Adapter
-from hookbus.errors import expect
-from hookbus.loop import Checkpoints, MakeFeed, Values
-from hookbus.torchkit import _optimizers as optimizers
-from hookbus.torchkit._snapshot import Snapshot
-from hookbus_lightning import loggers, private, quiet
+from hookbus import Adapter, torchkit
+from hookbus.adapterkit import RateSearch
+from hookbus.loop import Checkpoints, Values
+from hookbus_lightning import loggers, private
 from hookbus_lightning.listener import Listener
 from hookbus_lightning.namespace import in_namespace, namespace_of
-from hookbus_lightning.rates import HookbusRates
 from hookbus_lightning.relay import Hookbus
-
-_RATE_ATTRIBUTES = ("lr", "learning_rate")
+from hookbus_lightning.search import TrainerSearch
 
 
 class LightningAdapter(Adapter):
@@ -40,7 +38,11 @@ class LightningAdapter(Adapter):
         trainer = self.trainer
         relay = in_namespace(Hookbus, self._lightning.__name__)
         relay.loop = self
-        trainer.callbacks.append(relay)
+        # After the user's callbacks, but before those that save what the plugins have done.
+        savers = [
+            i for i, each in enumerate(trainer.callbacks) if each in trainer.checkpoint_callbacks
+        ]
+        trainer.callbacks.insert(min(savers, default=len(trainer.callbacks)), relay)
         cleanup.callback(lambda: relay in trainer.callbacks and trainer.callbacks.remove(relay))
         cleanup.callback(relay.stop_listening)
         if not trainer.loggers and not trainer.barebones:
@@ -52,7 +54,7 @@ class LightningAdapter(Adapter):
         cleanup.callback(self.listener.untap)
         loggers.tap(self.listener, trainer, experiments=False)
         if private.starts_own_processes(trainer):
-            self.bus.lend()
+            self.share_run()
 
     @property
     def model(self) -> Any:
@@ -72,7 +74,7 @@ class LightningAdapter(Adapter):
         return [config.scheduler for config in self.trainer.lr_scheduler_configs]
 
     def schedulers(self) -> Mapping[str, Collection[str]]:
-        return optimizers.describe_schedulers(self._schedulers())
+        return torchkit.describe_schedulers(self._schedulers())
 
     def describe(self) -> Values:
         loader, described = self.trainer.train_dataloader, {}
@@ -102,53 +104,5 @@ class LightningAdapter(Adapter):
     def training_state(self) -> Sequence[object]:
         return [getattr(self.trainer.precision_plugin, "scaler", None), *self._schedulers()]
 
-    def peak_rates(self) -> list[float]:
-        peaks = super().peak_rates()
-        if self.model.automatic_optimization:
-            self.trainer.strategy.lr_scheduler_configs = []  # Only ever the second trainer's.
-        return peaks
-
-    def planned_updates(self, epoch_length: int | None) -> int | None:
-        steps, epochs = self._plan
-        limits = [steps, (epochs or 0) * (epoch_length or 0)]
-        return min((limit for limit in limits if limit > 0), default=None)
-
-    def apply_rates(self, rates: Sequence[float], searched: Sequence[float]) -> None:
-        for holder in (vars(self._module), self._module.hparams):
-            for name in _RATE_ATTRIBUTES:
-                if isinstance(holder.get(name), float) and holder[name] == max(searched):
-                    holder[name] = max(rates)
-        setter = in_namespace(HookbusRates, self._lightning.__name__)
-        setter.rates, setter.searched = list(rates), list(searched)
-        others = [c for c in self.trainer.callbacks if not isinstance(c, HookbusRates)]
-        self.trainer.callbacks[:] = [setter, *others]
-
-    def run_quietly(
-        self,
-        feed: MakeFeed,
-        undo: Snapshot,
-        /,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
-    ) -> None:
-        lightning, user_trainer = self._lightning, self.trainer
-        valid = isinstance(model, lightning.LightningModule)
-        expect("model", model, valid, f"a LightningModule from {lightning.__name__}")
-        if isinstance(train_dataloaders, lightning.LightningDataModule):
-            train_dataloaders, datamodule = None, train_dataloaders
-        self._module, self._plan = model, (user_trainer.max_steps, user_trainer.max_epochs)
-        undo.keep(model, *user_trainer.optimizers)
-        undo.keep_attributes(datamodule)
-        quiet.silence_module(model)
-        with ExitStack() as cleanup:
-            cleanup.callback(setattr, self, "trainer", user_trainer)
-            self.trainer = quiet.second_trainer(cleanup, lightning, user_trainer, feed, undo)
-            self.attach(cleanup)
-            try:
-                self.trainer.fit(model, train_dataloaders, datamodule=datamodule)
-            except SystemExit as exit:
-                if isinstance(exit.__context__, KeyboardInterrupt):
-                    raise exit.__context__ from None  # Lightning turns Ctrl-C into an exit.
-                raise
+    def rate_search(self) -> RateSearch:
+        return TrainerSearch(self)

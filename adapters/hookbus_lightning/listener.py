@@ -7,9 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import hookbus
-from hookbus._session.metric_names import split_phase
-from hookbus.adapterkit._guard import guarded, guarded_around
-from hookbus.adapterkit._values import Sorter
+from hookbus.adapterkit import Reporter, guarded, guarded_around, split_phase
 from hookbus.media import Media
 from hookbus.patching import patch
 from hookbus_lightning import calls, private
@@ -50,14 +48,15 @@ class Listener:
         return Listener, (None,), {"_target": self._target}
 
     @property
-    def _bus(self) -> hookbus.Bus:
-        return self._target if isinstance(self._target, hookbus.Bus) else self._target.bus
+    def _reporter(self) -> Reporter:
+        target = self._target
+        return Reporter(target if isinstance(target, hookbus.Bus) else target.bus, "HookbusLogger")
 
     def fault(self, where: str, error: Exception) -> None:
-        self._bus.session.faults.report(f"HookbusLogger.{where}", error)
+        self._reporter.fault(where, error)
 
     def notice(self, message: str) -> None:
-        self._bus.session.faults.notice("HookbusLogger", message)
+        self._reporter.notice(message)
 
     def tap(self, owner: object, methods: Mapping[str, Any]) -> None:
         """Hear these methods of another library's logger or writer, until `untap`."""
@@ -83,7 +82,7 @@ class Listener:
             self.notice(f"{method}({name if isinstance(name, str) else ''}) is left out: {error}")
             return
         if call.params:
-            self._bus.log_params(call.params)
+            self._reporter.bus.log_params(call.params)
         if call.values and self._is_first(owner, call.values):
             self._log(call)
 
@@ -103,7 +102,7 @@ class Listener:
     def _log(self, call: calls.Call) -> None:
         loop = self._target
         if isinstance(loop, hookbus.Bus):
-            loop.log(Sorter(tuple, self.notice, media=True).sort(call.values), _whole(call.step))
+            self._reporter.log(call.values, _whole(call.step))
             return
         running = loop.trainer.state.status == "running"
         step, in_phase, as_given = self._step(loop, call, running), {}, {}

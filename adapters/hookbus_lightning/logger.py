@@ -8,11 +8,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 import hookbus
-from hookbus.adapterkit._adapter import attached_to
-from hookbus.adapterkit._guard import guarded
+from hookbus.adapterkit import adapter_of, close_when_abandoned, guarded
 from hookbus.errors import expect, require
 from hookbus.patching import patch_everywhere
-from hookbus.wrapping import close_when_abandoned
 from hookbus_lightning.adapter import LightningAdapter
 from hookbus_lightning.listener import Listener
 from hookbus_lightning.loggers import Forwarding
@@ -90,7 +88,7 @@ class HookbusLogger(Forwarding, _Logger):
         """Wrap a trainer that has this logger. Each of its fits and evaluations does so first."""
         self._is_used = True
         self._root = self._root or os.path.join(trainer.default_root_dir, "lightning_logs")
-        if (loop := attached_to(trainer)) is None:
+        if (loop := adapter_of(trainer)) is None:
             self.bus.wrap(trainer)
         elif isinstance(loop, LightningAdapter) and loop.bus is not self.bus:
             self.listener = loop.listener

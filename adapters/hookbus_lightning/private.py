@@ -33,6 +33,17 @@ def around_interval_check(cleanup: ExitStack, trainer: Any, around: Around) -> N
     patch(cleanup, trainer.fit_loop, "setup_data", around)
 
 
+def around_loops(cleanup: ExitStack, trainer: Any, gates: Any) -> None:
+    """Wrap what starts an epoch, a batch and a validation, and what ends an epoch.
+
+    Each loop ends at a StopIteration. Unlike `should_stop`, that does not wait for `min_epochs`.
+    """
+    patch(cleanup, trainer.fit_loop, "on_advance_start", gates.start_epoch)
+    patch(cleanup, trainer.fit_loop, "on_advance_end", gates.end_epoch)
+    patch(cleanup, trainer.fit_loop.epoch_loop, "advance", gates.run_batch)
+    patch(cleanup, trainer.fit_loop.epoch_loop, "_should_check_val_fx", gates.validates_now)
+
+
 def batches_that_stepped(trainer: Any) -> int:
     """Return the step that Lightning gives its loggers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

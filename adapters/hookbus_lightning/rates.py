@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hookbus.torchkit import _optimizers as optimizers
+from hookbus import torchkit
 from hookbus_lightning.namespace import in_namespace
 
 
@@ -19,10 +19,10 @@ class HookbusRates:
         return in_namespace, (HookbusRates, self.namespace), vars(self)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        peaks = optimizers.peak_rates(trainer.optimizers)
+        peaks = torchkit.peak_rates(trainer.optimizers)
         untouched = len(peaks) == len(self.rates) and all(
             math.isclose(peak, searched) or math.isclose(max(peaks), max(self.rates))
             for peak, searched in zip(peaks, self.searched, strict=True)
         )
         if untouched and trainer.ckpt_path is None:
-            optimizers.rescale(trainer.optimizers, self.rates)
+            torchkit.rescale_rates(trainer.optimizers, self.rates)

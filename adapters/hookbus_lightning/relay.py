@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from hookbus.adapterkit._adapter import Relay
-from hookbus.adapterkit._guard import guarded, guarded_around
-from hookbus.adapterkit._outputs import loss_in
+from hookbus.adapterkit import Relay, guarded, guarded_around, loss_in
 from hookbus_lightning import loggers, private
+from hookbus_lightning.gates import Gates
 from hookbus_lightning.listener import deaf
 from hookbus_lightning.namespace import in_namespace
 
@@ -28,6 +27,8 @@ class Hookbus(Relay):
     _patches: ExitStack | None = None
     _saved: Mapping[str, Any] | None = None
     _output: Any = None
+    _ending: Callable[[], None] | None = None
+    """Ends the batch or epoch, once the module and the other callbacks have logged too."""
     _hparams_are_due = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,10 +40,13 @@ class Hookbus(Relay):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self.stop_listening()
         patches = self._patches = ExitStack()
-        self._saved = None
+        self._saved = self._ending = None
         self._seen: dict[str, Any] = {}
+        self._reported: set[tuple[str, int | None]] = set()
         private.after_module_hooks(patches, trainer, self._batch_done, self._epoch_done)
         private.around_logging(patches, trainer, self._passing_on)
+        if stage == "fit":
+            private.around_loops(patches, trainer, Gates(self.loop))
         loggers.tap(self.loop.listener, trainer, experiments=True)
         if loggers.has_only_stand_in(trainer):
             # With a logger, Lightning warns of short epochs, and refuses hparams that clash.
@@ -68,6 +72,8 @@ class Hookbus(Relay):
 
     @guarded
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.loop.events.has_plugin_state and self._ending is not None:
+            self._ending()  # The hooks that are due come first, so that the states are whole.
         checkpoint[_STATE] = self.loop.events.state_dict()
 
     @guarded
@@ -102,10 +108,14 @@ class Hookbus(Relay):
 
     @guarded
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        self._output, loss = outputs, loss_in(outputs)
+        self._output, self._ending, loss = outputs, self._end_batch, loss_in(outputs)
         if loss is not None and (batches := trainer.accumulate_grad_batches) > 1:
             loss = loss * batches
         self.loop.events.record(loss)
+
+    @guarded
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._ending = self._end_epoch
 
     @guarded
     def on_validation_start(self, trainer: Any, module: Any) -> None:
@@ -124,7 +134,8 @@ class Hookbus(Relay):
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        self._output = outputs
+        if self.loop.evaluating:
+            self._output, self._ending = outputs, self._end_batch
 
     @guarded
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -136,9 +147,12 @@ class Hookbus(Relay):
     @guarded_around
     def _batch_done(self, original: Callable[[], None], /) -> None:
         original()
+        if self._ending is not None:
+            self._end_batch()
+        self._ending = None
+
+    def _end_batch(self) -> None:
         events, output, self._output = self.loop.events, self._output, None
-        if not events.in_batch:
-            return
         logged = list(private.step_values(self.loop.trainer, self._seen))
         if events.evaluating and logged:
             own = {f"{each.name}_step": each.value for each in logged}
@@ -146,19 +160,22 @@ class Hookbus(Relay):
             logged = [each for each in logged if not each.also_per_epoch]
         events.record(metrics={each.name: each.value for each in logged})
         events.batch_end(output)
-        if events.stopping:
-            self.loop.trainer.should_stop = True
 
     @guarded_around
     def _epoch_done(self, original: Callable[[], None], /) -> None:
         original()
-        events, trainer = self.loop.events, self.loop.trainer
-        if trainer.sanity_checking or not (events.evaluating or events.in_epoch):
-            return
+        if self._ending is not None or self.loop.evaluating:
+            self._end_epoch()
+        self._ending, self._reported = None, set()
+
+    def _end_epoch(self) -> None:
+        events = self.loop.events
         by_loader: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
-        for logged in private.epoch_values(trainer):
-            by_loader[logged.loader][logged.name] = logged.value
+        for logged in private.epoch_values(self.loop.trainer):
+            if (logged.name, logged.loader) not in self._reported:
+                by_loader[logged.loader][logged.name] = logged.value
         for loader, metrics in by_loader.items():
+            self._reported.update((name, loader) for name in metrics)
             events.report(metrics, _name(loader))
         if not events.evaluating:
             events.epoch_end()

@@ -1,127 +1,18 @@
+"""Relays what a `TorchLoop` is told."""
+
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal
 
-import hookbus
 from hookbus import Adapter
-from hookbus.adapterkit._guard import guarded
-from hookbus.errors import SetupError, expect, expect_count
-from hookbus.loop import MakeFeed, Phase, Values
-from hookbus.torchkit import _optimizers as optimizers
-from hookbus.torchkit._batches import length_of
-from hookbus.torchkit._closures import trainable_state
-from hookbus.torchkit._models import checked_model
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus.adapterkit import RateSearch, guarded
+from hookbus.loop import Phase, Values
+from hookbus.torchkit import length_of
 from hookbus_torch import leaving
-
-Batch = TypeVar("Batch")
-
-_RECORD_ADVICE = (
-    "record belongs inside `for batch in loop.train(loader):` or loop.evaluate. "
-    "Log other values with hookbus.bus_of(loop).log(...)."
-)
-
-
-def track(model: Any, optimizer: Any, **options: Any) -> TorchLoop:
-    """The one-line form. Takes the options of `hookbus.Bus`."""
-    return hookbus.wrap(TorchLoop(model, optimizer), **options)
-
-
-class TorchLoop:
-    """Stands for a loop of your own. Until it is wrapped, it only passes batches through.
-
-    Its fit ends at `finish()`, at the end of a `with` block, or when the run closes.
-    """
-
-    def __init__(self, model: Any, optimizer: Any) -> None:
-        self.model = checked_model(model)
-        self.optimizers = optimizers.checked_optimizers(optimizer)
-        self.adapter: TorchAdapter | None = None
-        self._has_begun = False
-
-    def train(
-        self, batches: Iterable[Batch], epoch: int | None = None, step: int | None = None
-    ) -> Iterator[Batch]:
-        """Go through one epoch.
-
-        After restoring a checkpoint, say which `epoch` this is, from 0, and which `step` it had.
-        """
-        for name, value in {"epoch": epoch, "step": step}.items():
-            if value is not None:
-                expect_count(name, operator.index(value), least=0)
-        adapter, self._has_begun = self.adapter, True
-        if adapter is None:
-            return iter(batches)
-        if adapter.start_epoch(batches, epoch, step) is False:
-            return iter(())
-        return _training(adapter, batches)
-
-    def evaluate(
-        self, batches: Iterable[Batch], phase: Phase = "val", name: str | None = None
-    ) -> Iterator[Batch]:
-        """Go through one evaluation. What is recorded in it is averaged by batch size."""
-        expect("phase", phase, phase in ("val", "test", "train"), '"val", "test" or "train"')
-        adapter, self._has_begun = self.adapter, True
-        return iter(batches) if adapter is None else _evaluating(adapter, batches, phase, name)
-
-    def record(self, loss: Any = None, *, batch_size: int | None = None, **metrics: Any) -> None:
-        """Give this batch's undivided loss, other numbers, `predictions` and `ground_truths`.
-
-        In an evaluation, `batch_size` is this batch's weight in the means.
-        """
-        if (adapter := self.adapter) is None:
-            return
-        if not self._has_begun:
-            raise SetupError(_RECORD_ADVICE)
-        adapter.record(loss, metrics, batch_size)
-
-    def finish(self, error: BaseException | None = None) -> None:
-        if self.adapter is not None:
-            self.adapter.finish(error)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.finish(error)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "adapter": None}
-
-
-def _training(adapter: TorchAdapter, batches: Iterable[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        adapter.start_batch(batch, None)
-        try:
-            yield batch
-        except GeneratorExit:
-            adapter.leave_training()
-            raise
-        if adapter.end_training_batch():
-            return
-
-
-def _evaluating(
-    adapter: TorchAdapter, batches: Iterable[Batch], phase: Phase, name: str | None
-) -> Iterator[Batch]:
-    complete, turn = False, adapter.start_evaluation(phase, batches)
-    try:
-        for batch in batches:
-            adapter.start_batch(batch, name)
-            yield batch
-            adapter.end_batch()
-        complete = True
-    except GeneratorExit:
-        complete = bool(adapter.was_left_on_purpose())
-        raise
-    finally:
-        adapter.end_evaluation(turn, complete)
+from hookbus_torch.loop import RECORD_ADVICE, TorchLoop
+from hookbus_torch.search import StepSearch
 
 
 class TorchAdapter(Adapter):
@@ -135,7 +26,7 @@ class TorchAdapter(Adapter):
         """What the open training batch, and the open evaluation batch, have recorded."""
         self._index = self._batches = self._evaluations = 0
         self._batch_size: int | None = None
-        self._step_state: list[Any] = []
+        self._saved: Mapping[str, Any] = {}
 
     @classmethod
     def accepts(cls, trainer: object) -> bool:
@@ -165,13 +56,17 @@ class TorchAdapter(Adapter):
         """Return False if the fit has been stopped."""
         events = self.events
         self.end_evaluation(self._evaluations, complete=False)
-        if events.in_fit and self.stopping:
-            return False
+        events.epoch_end()
         sampler = getattr(batches, "batch_sampler", None)
         self._batch_size = getattr(sampler or batches, "batch_size", None)
         if not events.in_fit:
+            epoch = self._saved.get("next_epoch") if epoch is None else epoch
             self._index, self._batches = 0, (epoch or 0) * (length_of(batches) or 0)
-            events.fit_start(self._batches, None, None if step is None else {"step": int(step)})
+            saved, self._saved = self._saved, {}
+            saved = saved if step is None else {**saved, "step": int(step)}
+            events.fit_start(self._batches, None, saved)
+        if events.stops_before("epoch"):
+            return False
         self._index = self._index if epoch is None else int(epoch)
         events.epoch_start(self._index)
         self._index += 1
@@ -212,7 +107,7 @@ class TorchAdapter(Adapter):
         if not events.in_batch:
             values = {"loss": loss, **metrics}
             names = ", ".join(name for name, value in values.items() if value is not None)
-            self.notice(type(self).__name__, f"{names} came between batches. {_RECORD_ADVICE}")
+            self.notice(type(self).__name__, f"{names} came between batches. {RECORD_ADVICE}")
             events.log(values)
             return
         if metrics:
@@ -227,12 +122,14 @@ class TorchAdapter(Adapter):
         events.batch_end(output)
 
     @guarded
-    def end_training_batch(self) -> bool:
-        """Return whether the fit has been stopped."""
+    def end_training_batch(self) -> None:
         if self.evaluating:
             self.end_evaluation(self._evaluations, complete=False)
         self.end_batch()
-        return self.stopping
+
+    @guarded
+    def stops_before(self, what: Literal["batch", "evaluation"]) -> bool:
+        return self.events.stops_before(what)
 
     @guarded
     def leave_training(self) -> None:
@@ -245,17 +142,18 @@ class TorchAdapter(Adapter):
         self.end_evaluation(self._evaluations, complete=False)
         self.events.fit_end(error)
 
-    def training_state(self) -> Sequence[object]:
-        return self._step_state
+    @guarded
+    def saved_state(self) -> dict[str, Any]:
+        events = self.events
+        in_batch = events.in_batch and not events.evaluating
+        if events.has_plugin_state and not (events.in_batch or events.evaluating):
+            events.epoch_end()
+        return {**events.state_dict(), "next_epoch": self._index - in_batch}
 
-    def run_quietly(
-        self, feed: MakeFeed, undo: Snapshot, /, data: Any, step: Callable[[Any], Any]
-    ) -> None:
-        expect(
-            "step", step, callable(step), "a function that trains on a batch and returns the loss"
-        )
-        self._step_state = [*trainable_state(step), *optimizers.find_schedulers(self.optimizers)]
-        undo.keep(self.model, *self.optimizers, *self._step_state)
-        with self.listening():
-            for batch in self.trainer.train(feed(data)):
-                self.events.record(step(batch))
+    @guarded
+    def resume_from(self, state: Mapping[str, Any]) -> None:
+        self.finish(None)
+        self._saved = state
+
+    def rate_search(self) -> RateSearch:
+        return StepSearch(self)

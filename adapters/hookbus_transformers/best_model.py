@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus.torchkit import Snapshot
 from hookbus_transformers import private
 
 

@@ -5,10 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from hookbus._session.metric_names import split_phase
-from hookbus.adapterkit._adapter import Adapter, Relay
-from hookbus.adapterkit._guard import guarded, guarded_around
-from hookbus.adapterkit._loaders import LoaderNames
+from hookbus.adapterkit import Adapter, LoaderNames, Relay, guarded, guarded_around, split_phase
 from hookbus.loop import Phase
 
 Place: TypeAlias = tuple[Phase, str | None]
@@ -18,8 +15,9 @@ Place: TypeAlias = tuple[Phase, str | None]
 class Evaluations(Relay):
     """An evaluation stays open after its loop, since subclasses add metrics before they log."""
 
-    def __init__(self, loop: Adapter) -> None:
+    def __init__(self, loop: Adapter, when_done: Callable[[], None]) -> None:
         super().__init__(loop)
+        self._when_done = when_done
         self._names: dict[str, LoaderNames] = {}
         self._places: dict[str, Place] = {}
         """Of the latest evaluation with each prefix."""
@@ -43,6 +41,8 @@ class Evaluations(Relay):
         finally:
             self._end(getattr(result, "metrics", result))
             self._depth -= 1
+            if not self._depth:
+                self._when_done()
 
     @guarded_around
     def get_dataloader(self, get: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

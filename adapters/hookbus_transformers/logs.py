@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hookbus.adapterkit._adapter import Adapter
+from hookbus.adapterkit import Adapter
 
 _COUNTERS = ("epoch", "num_input_tokens_seen")
 _CANONICAL = {"grad_norm": "grad/norm", "learning_rate": "optim/lr"}

@@ -1,17 +1,18 @@
 """Relays the trainer's fits, and what passes through `Trainer.log`."""
 
 import copy
+import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from hookbus.adapterkit._adapter import Adapter, Relay
-from hookbus.adapterkit._guard import guarded, guarded_around
+from hookbus.adapterkit import Adapter, Relay, guarded, guarded_around
 from hookbus_transformers import settings
 from hookbus_transformers.evaluations import Evaluations
 from hookbus_transformers.logs import TrainingLogs
@@ -20,10 +21,12 @@ _STATE_FILE = "hookbus_state.pt"
 
 
 class TrainerRelay(Relay, TrainerCallback):
-    def __init__(self, loop: Adapter, evaluations: Evaluations) -> None:
+    def __init__(self, loop: Adapter) -> None:
         super().__init__(loop)
         self.saved_step: int | None = None
-        self._evaluations, self._logs = evaluations, TrainingLogs(loop)
+        self.evaluations = Evaluations(loop, self._end_epoch_if_over)
+        self._logs = TrainingLogs(loop)
+        self._epoch_is_over = False
         self._resumed_from: Any = None
         self._latest_entry: Any = None
         self._settings_are_due = True
@@ -35,8 +38,27 @@ class TrainerRelay(Relay, TrainerCallback):
     def train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.saved_step = None
         self._resumed_from = args[0] if args else kwargs.get("resume_from_checkpoint")
-        with self.loop.events.ending_fit():
+        self._epoch_is_over = False
+        with self.loop.events.ending_fit(), ExitStack() as cleanup:
+            trainer_log = logging.getLogger("transformers.trainer")
+            trainer_log.addFilter(self._is_true)
+            cleanup.callback(trainer_log.removeFilter, self._is_true)
             return train(*args, **kwargs)
+
+    @guarded
+    def _is_true(self, record: logging.LogRecord) -> bool:
+        """Hide the warning that an epoch had no data, if it was stopped before any batch."""
+        return not (self.loop.events.stopped and "a single sample" in str(record.msg))
+
+    @guarded_around
+    def get_batch_samples(self, get: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return ([], None) if self._stop_before("batch") else get(*args, **kwargs)
+
+    def _stop_before(self, what: Literal["batch", "epoch", "evaluation"]) -> bool:
+        if stops := self.loop.events.stops_before(what):
+            control = self.loop.trainer.control
+            control.should_training_stop, control.should_evaluate = True, False
+        return stops
 
     @guarded_around
     def training_step(
@@ -74,20 +96,34 @@ class TrainerRelay(Relay, TrainerCallback):
 
     @guarded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The trainer evaluates after it has ended an epoch, so the next start ends it here.
-        self.loop.events.epoch_start(math.floor((state.epoch or 0) + 1e-9))
+        self._epoch_is_over = False
+        if not self._stop_before("epoch"):
+            self.loop.events.epoch_start(math.floor((state.epoch or 0) + 1e-9))
 
     @guarded
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.loop.events.batch_end()
+        self._stop_before("evaluation")
 
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.loop.events.batch_end()
+        self.on_substep_end(args, state, control)
         if self._settings_are_due:
             self._log_settings(args)
-        if self.loop.stopping:
-            control.should_training_stop = True
+
+    @guarded
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epoch_is_over = True
+        # The trainer evaluates after it has ended an epoch, and here that comes within it.
+        if not control.should_evaluate or self._stop_before("evaluation"):
+            self._end_epoch_if_over()
+
+    @guarded
+    def _end_epoch_if_over(self) -> None:
+        if self._epoch_is_over:
+            self._epoch_is_over = False
+            self.loop.events.epoch_end()
+            self._stop_before("epoch")
 
     @guarded
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -107,4 +143,4 @@ class TrainerRelay(Relay, TrainerCallback):
         if self._settings_are_due and not self.loop.events.in_fit:
             self._log_settings(args)
         self._logs.take_counters(logs)
-        self._logs.log(self._evaluations.take(logs))
+        self._logs.log(self.evaluations.take(logs))

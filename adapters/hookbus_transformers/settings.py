@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hookbus.adapterkit._adapter import Adapter
+from hookbus.adapterkit import Adapter
 
 _MOST_ENTRIES = 100
 """Past this, a table such as `id2label` is one param."""

@@ -18,6 +18,7 @@ import hookbus
 from benchmarks.speed import natives
 from benchmarks.speed.measuring import alternate, header, ms, ratio, seconds
 from hookbus._delivery.sync import sync
+from hookbus._session.session import session_of
 from hookbus_torch import TorchLoop
 
 Rows = Iterator[Sequence[str]]
@@ -174,7 +175,7 @@ def plugins(rounds: int) -> Rows:
 
         def hookbus_meter() -> None:
             for _ in range(50):
-                idle_loop.bus.session.recorder.begin_step(None)
+                session_of(idle_loop.bus).recorder.begin_step(None)
                 ours.batch_start(idle_loop)
                 ours.batch_end(idle_loop, batch)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hookbus._journal import lines as journal
-from hookbus._journal.cursors import ledgers
+from hookbus._journal.cursors import cursor_stores
 from hookbus._journal.liveness import is_live
 from hookbus.errors import RunError
 
@@ -16,9 +16,9 @@ def reason_to_keep(run: Path, *, undelivered: bool, journal_only: bool) -> str |
         return "its journal cannot be read"
     if is_live(run):
         return "it is running"
-    sinks = ledgers(run)
+    sinks = cursor_stores(run)
     # A live object may have kept its records in the memory of a process that is gone.
-    if not journal_only and not any(ledger.address().named for ledger in sinks):
+    if not journal_only and not any(store.address().named for store in sinks):
         return "it went to no named sink (--journal-only removes it)"
     lacking = [x.address().sink for x in sinks if not x.is_complete() or x.progress().rejected]
     if lacking and not undelivered:

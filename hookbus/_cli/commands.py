@@ -14,7 +14,8 @@ from hookbus import __version__
 from hookbus._cli import cleanup, summary, terminal
 from hookbus._cli.inventory import inventory
 from hookbus._delivery.sync import sync as sync_run
-from hookbus._journal.runs import find_run, read_run, run_folders, runs_root
+from hookbus._journal.contents import read_contents
+from hookbus._journal.finding import find_run, run_folders, runs_root
 from hookbus._text.messages import printable
 from hookbus.errors import HookbusError, RunError
 
@@ -59,7 +60,7 @@ def runs(as_json: bool) -> None:
 @_json_flag
 def show(names: tuple[str, ...], html: Path | None, as_json: bool) -> None:
     """Summarise runs, or overlay them on a page that needs no network."""
-    found = [read_run(folder) for folder in dict.fromkeys(map(find_run, names))]
+    found = [read_contents(folder) for folder in dict.fromkeys(map(find_run, names))]
     if html is not None:
         from hookbus._cli.page import render
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 
 from hookbus._discovery import entry_points as discovery
-from hookbus._discovery.registration import plugin_manager, sink_manager
-from hookbus._session.faults import Faults
+from hookbus._discovery.registration import PluginHooks, sink_manager
 from hookbus.errors import SetupError
 
 
@@ -43,11 +42,7 @@ def _problem(kind: discovery.Kind, entry: EntryPoint) -> str | None:
             except TypeError:
                 return None  # It needs options, so loading is all that can be tried.
             loaded = loaded()
-        _ = (
-            sink_manager(loaded)
-            if kind == "sink"
-            else plugin_manager([loaded], Faults(strict=True, keep=None))
-        )
+        _ = sink_manager(loaded) if kind == "sink" else PluginHooks([loaded])
     except SetupError as error:
         return str(error)
     except (Exception, SystemExit) as error:

@@ -17,7 +17,7 @@ from hookbus import records
 from hookbus._cli import charts
 from hookbus._cli.summary import describe_sink, details, headline_first
 from hookbus._cli.terminal import when
-from hookbus._journal.runs import Run
+from hookbus._journal.contents import Contents
 from hookbus.sinkkit._names import shorten
 
 _POINTS_IN_ALL = 150_000
@@ -45,7 +45,7 @@ class _Card:
     note: str = ""
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Contents]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hookbus._cli", "."),
         autoescape=True,
@@ -72,7 +72,7 @@ def render(runs: Sequence[Run]) -> str:
     )
 
 
-def notebook_frame(run: Run) -> str:
+def notebook_frame(run: Contents) -> str:
     """In a frame of its own, so that the page's styles and the notebook's stay apart."""
     style = "width:100%;height:640px;border:1px solid #8884"
     return f'<iframe sandbox style="{style}" srcdoc="{html.escape(render([run]))}"></iframe>'
@@ -82,7 +82,7 @@ def _section(name: str, default: str) -> str:
     return "Schedules" if "/schedule/" in name else _SECTIONS.get(name.partition("/")[0], default)
 
 
-def _curves(runs: Sequence[Run]) -> list[tuple[str, _Card]]:
+def _curves(runs: Sequence[Contents]) -> list[tuple[str, _Card]]:
     lengths = [len(series.values) for run in runs for series in run.scalars.values()]
     most = _POINTS_IN_A_CURVE
     while most > 20 and sum(min(length, most) for length in lengths) > _POINTS_IN_ALL:
@@ -96,7 +96,7 @@ def _curves(runs: Sequence[Run]) -> list[tuple[str, _Card]]:
     return cards
 
 
-def _media(runs: Sequence[Run]) -> list[tuple[str, _Card]]:
+def _media(runs: Sequence[Contents]) -> list[tuple[str, _Card]]:
     groups: defaultdict[tuple[str, str, int], list[Any]] = defaultdict(list)
     for index, run in enumerate(runs):
         for record in run.media:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hookbus._journal import lines as journal
-from hookbus._journal.cursors import ledgers
-from hookbus._journal.runs import Run, assemble
+from hookbus._journal.contents import Contents, assemble
+from hookbus._journal.cursors import cursor_stores
 from hookbus.errors import RunError
 from hookbus.records import Record
 
@@ -29,7 +29,7 @@ def glance(folder: Path) -> dict[str, Any]:
     return {**_identity(run), "metrics": last, "sinks": sink_states(folder)}
 
 
-def details(run: Run) -> dict[str, Any]:
+def details(run: Contents) -> dict[str, Any]:
     metrics = {}
     for name, series in run.scalars.items():
         finite = [value for value in series.values if math.isfinite(value)]
@@ -52,12 +52,12 @@ def details(run: Run) -> dict[str, Any]:
 
 def sink_states(folder: Path) -> list[dict[str, Any]]:
     states = []
-    for ledger in ledgers(folder):
-        progress = ledger.progress()
+    for store in cursor_stores(folder):
+        progress = store.progress()
         states.append(
             {
-                "sink": ledger.address().sink,
-                "complete": ledger.is_complete(),
+                "sink": store.address().sink,
+                "complete": store.is_complete(),
                 "unsent_bytes": max(journal.size(folder) - progress.cursor, 0),
                 "rejected": progress.rejected,
                 "error": progress.error,
@@ -83,7 +83,7 @@ def headline_first(name: str) -> tuple[int, str]:
     return (0 if rest == "loss" else 1) if phase else later.get(section, 2), name
 
 
-def _identity(run: Run) -> dict[str, Any]:
+def _identity(run: Contents) -> dict[str, Any]:
     fields = ("id", "name", "project", "status", "step", "started")
     return {**{name: getattr(run, name) for name in fields}, "path": str(run.path)}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hookbus._cli.summary import describe_sink, details, headline_first
-from hookbus._journal.runs import Run
+from hookbus._journal.contents import Contents
 from hookbus._text.messages import printable
 from hookbus.sinkkit._names import shorten
 
@@ -39,7 +39,7 @@ def runs_table(glances: Sequence[dict[str, Any]]) -> str:
     return table(rows)
 
 
-def run_summary(run: Run) -> str:
+def run_summary(run: Contents) -> str:
     facts = details(run)
     about = {
         "id": run.id,

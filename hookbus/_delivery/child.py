@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hookbus._delivery.courier import Courier, StallClock
 from hookbus._discovery import entry_points as discovery
-from hookbus._journal.cursors import Ledger
+from hookbus._journal.cursors import CursorStore
 from hookbus._journal.liveness import is_live
 from hookbus._text.masking import secrets_in
 
@@ -19,14 +19,14 @@ def main() -> None:
     if sys.platform != "win32":
         os.nice(10)
     orders = json.loads(sys.stdin.buffer.readline())
-    ledger = Ledger(Path(orders["run"]), orders["key"])
+    store = CursorStore(Path(orders["run"]), orders["key"])
     sink = discovery.build("sink", orders["sink"], orders["options"])
     credentials = secrets_in(orders["options"].items())
-    courier = Courier(ledger, sink, isolated=True, credentials=credentials)
+    courier = Courier(store, sink, isolated=True, credentials=credentials)
     # A scheduler sends SIGTERM to every process of a job. The trainer's end is the cue to finish.
     signal.signal(signal.SIGTERM, lambda *_: courier.wake())
     threading.Thread(target=_relay_wakes, args=(courier,), daemon=True).start()
-    watchdog = (courier, ledger.run, orders["patience"])
+    watchdog = (courier, store.run, orders["patience"])
     threading.Thread(target=_exit_when_stuck, args=watchdog, daemon=True).start()
     courier.run()
 

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import filelock
 
 from hookbus import records
+from hookbus._delivery.selection import Selector
 from hookbus._discovery.registration import sink_manager
 from hookbus._journal import lines as journal
-from hookbus._journal.cursors import Ledger, Progress
+from hookbus._journal.cursors import CursorStore, Progress
 from hookbus._journal.liveness import is_live
 from hookbus._text.masking import mask, secrets_in
 from hookbus.errors import Rejected
@@ -35,7 +36,7 @@ class _Stopped(BaseException):
 class Courier:
     def __init__(
         self,
-        ledger: Ledger,
+        store: CursorStore,
         sink: object,
         *,
         isolated: bool,
@@ -43,8 +44,9 @@ class Courier:
         credentials: Sequence[str] = (),
     ) -> None:
         self.progress = Progress()
-        self._ledger = ledger
+        self._store = store
         self._hook = sink_manager(sink).hook
+        self._selector = Selector(store.address().selection)
         self._isolated = isolated
         self._follow = follow
         self._credentials = [*credentials, *secrets_in()]
@@ -64,7 +66,7 @@ class Courier:
         self._woken.set()
 
     def run(self) -> None:
-        lock = filelock.FileLock(self._ledger.lock_path, timeout=_POLL_SECONDS)
+        lock = filelock.FileLock(self._store.lock_path, timeout=_POLL_SECONDS)
         with suppress(_Stopped):
             while not lock.is_locked:
                 self._check_stop()
@@ -76,8 +78,8 @@ class Courier:
                 lock.release()
 
     def _deliver(self) -> None:
-        run = self._ledger.run
-        progress = self.progress = self._ledger.progress()
+        run = self._store.run
+        progress = self.progress = self._store.progress()
         if progress.closed and progress.cursor >= journal.size(run):
             return
         self._open()
@@ -94,6 +96,10 @@ class Courier:
         status = self._status or last_status(run)
         if status == "running" and not live:
             status = "killed"
+        if status != "running":  # A killed run has no last record to close the windows.
+            windows = dict(progress.windows)
+            self._write_all(self._selector.flush(windows))
+            progress.windows = windows
         self._allow(self._buffered_bytes)
         self._retry(lambda: self._hook.sink_close(status=status))
         progress.rewind_to = None
@@ -104,9 +110,9 @@ class Courier:
     def _open(self) -> None:
         progress = self.progress
         if progress.rewind_to is not None:
-            progress.cursor = progress.rewind_to
+            progress.cursor, progress.windows = progress.rewind_to, progress.rewind_windows
         progress.closed, progress.error = False, None
-        header = journal.read_header(self._ledger.run)
+        header = journal.read_header(self._store.run)
         opened = threading.Event()
         with suppress(RuntimeError):  # Python 3.12.1 can start no thread at exit.
             threading.Thread(target=self._beat_while_busy, args=(opened,), daemon=True).start()
@@ -121,6 +127,7 @@ class Courier:
         if connection is not None:
             progress.location = connection.location and mask(connection.location)
             progress.rewind_to = progress.cursor if connection.buffered else None
+            progress.rewind_windows = progress.windows if connection.buffered else {}
         self._save()
 
     def _beat_while_busy(self, opened: threading.Event) -> None:
@@ -134,22 +141,30 @@ class Courier:
 
     def _catch_up(self, end: int) -> None:
         for batch, cursor in self._batches(end):
-            if batch:
-                size = sum(map(_bytes_of_files, batch))
-                self._allow(size)
-                started = time.monotonic()
-                self._write(batch)
-                self._resize(time.monotonic() - started)
-                if self.progress.rewind_to is not None:
-                    self._buffered_bytes += size + cursor - self.progress.cursor
-            self.progress.cursor, self.progress.allowance = cursor, 0.0
+            windows = dict(self.progress.windows)  # They move on with the cursor, and not before.
+            size = self._write_all(self._selector.apply(batch, windows)) if batch else 0
+            if self.progress.rewind_to is not None:
+                self._buffered_bytes += size + cursor - self.progress.cursor
+            with self._saving:
+                self.progress.cursor, self.progress.windows = cursor, windows
+            self.progress.allowance = 0.0
             self._save()
+
+    def _write_all(self, batches: list[list[Record]]) -> int:
+        """Return the size of their files."""
+        size = sum(_bytes_of_files(record) for batch in batches for record in batch)
+        self._allow(size)
+        started = time.monotonic()
+        for batch in batches:
+            self._write(batch)
+        self._resize(time.monotonic() - started)
+        return size
 
     def _batches(self, end: int) -> Iterator[tuple[list[Record], int]]:
         """Runs of one kind, each with the cursor that follows it."""
         batch: list[Record] = []
         cursor = self.progress.cursor
-        for record, after in journal.read(self._ledger.run, cursor):
+        for record, after in journal.read(self._store.run, cursor):
             if isinstance(record, Record) and not isinstance(record, _NOT_SENT):
                 if batch and not self._belongs(record, batch[0]):
                     yield batch, cursor
@@ -190,7 +205,7 @@ class Courier:
             self.progress.rejected += 1
             self.progress.first_rejection = self.progress.first_rejection or reason
             with suppress(OSError):
-                self._ledger.set_aside(batch[0], reason)
+                self._store.set_aside(batch[0], reason)
 
     def _retry(self, call: Callable[[], T], final: Any = ()) -> T:
         import tenacity  # Here, to keep it out of the trainer's start-up.
@@ -237,7 +252,7 @@ class Courier:
     def _save(self) -> None:
         # On a full disk, delivery goes on from the cursor in memory.
         with self._saving, suppress(OSError):
-            self._ledger.save_progress(self.progress)
+            self._store.save_progress(self.progress)
 
 
 def last_status(run: Path) -> RunStatus:

@@ -1,5 +1,6 @@
-"""A sink as the user asked for it, and the ledger that its destination maps to."""
+"""A sink as the user asked for it, and the store that its destination maps to."""
 
+import inspect
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -7,24 +8,44 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hookbus._delivery.selection import OPTIONS, checked_selection
 from hookbus._discovery import entry_points as discovery
 from hookbus._discovery.registration import label, sink_manager
-from hookbus._journal.cursors import Address, Ledger
+from hookbus._journal.cursors import Address, CursorStore, Selection
 from hookbus._text.masking import MASK
 from hookbus._text.params import flatten, masked
-from hookbus.errors import SetupError
+from hookbus.errors import SetupError, choices
 from hookbus.hookspecs import Destination
-from hookbus.sinkkit._names import digest, fit_name
+from hookbus.sinkkit._names import digest, sanitize_name
 
 
 @dataclass(frozen=True)
-class NamedSink:
-    name: str
+class ChosenSink:
+    """Holds what `hookbus.sink` was given."""
+
+    name: Any
+    """An entry point's name, `module:Class`, or a live object."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    selection: Selection = field(default_factory=Selection)
 
 
-def sink(name: str, /, **options: Any) -> NamedSink:
-    """A sink by entry-point name or `module:Class`, with options. Its courier is a process."""
+def sink(name: object, /, **options: Any) -> ChosenSink:
+    """Choose a sink by entry-point name or `module:Class`, with options. Its courier is a process.
+
+    Any sink, also a live object, takes these options, unless it has its own of the same name:
+
+    Args:
+        include: Globs for the metrics and media that it gets. The default is all.
+        exclude: Globs for those, and the artifacts and models, that it does not get.
+        rename: New names by old ones.
+        every: Send the mean of each this many steps. Evaluation results are all sent.
+    """
+    factory = discovery.load("sink", name) if isinstance(name, str) else None
+    own = inspect.signature(factory).parameters if callable(factory) else {}
+    general = [option for option in OPTIONS if option in options and option not in own]
+    selection = checked_selection(**{option: options.pop(option) for option in general})
+    for option in options if factory is None else ():
+        raise SetupError(f"Unknown option {option!r} for a live sink. {choices(option, OPTIONS)}")
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     for option, value in plain.items():
         try:
@@ -34,22 +55,24 @@ def sink(name: str, /, **options: Any) -> NamedSink:
                 f"The option {option!r} of the sink {name!r} is a {type(value).__name__}, which "
                 "cannot be sent to its process. Use JSON data, or pass a live sink object."
             ) from None
-    named = NamedSink(name, plain)
-    Route(named)  # Raises here, at the user's own line.
-    return named
+    chosen = ChosenSink(name, plain, selection)
+    Route(chosen)  # Raises here, at the user's own line.
+    return chosen
 
 
 class Route:
-    """One sink of a bus."""
+    """Holds one sink of a bus."""
 
     def __init__(self, wanted: object) -> None:
-        self.named = NamedSink(wanted) if isinstance(wanted, str) else wanted
-        if isinstance(self.named, NamedSink):
-            self.name, self.options = self.named.name, dict(self.named.options)
-            self.sink = discovery.build("sink", self.name, self.options)
-            self.in_process = False
+        chosen = wanted if isinstance(wanted, ChosenSink) else ChosenSink(wanted)
+        self.options, self._selection = dict(chosen.options), chosen.selection
+        self._is_named = isinstance(chosen.name, str)
+        self.in_process = not self._is_named
+        if self._is_named:
+            self.name = chosen.name
+            self.sink = discovery.build("sink", self.name, self.options, also_known=OPTIONS)
         else:
-            self.name, self.options, self.sink, self.in_process = label(wanted), {}, wanted, True
+            self.name, self.sink = label(chosen.name), chosen.name
         self._hook = sink_manager(self.sink).hook
 
     def locate(self, flush: Callable[[], object]) -> Address:
@@ -57,14 +80,14 @@ class Route:
         destination = self._hook.sink_locate(flush=flush) or Destination()
         self.options.update(destination.options)
         self.in_process = self.in_process or destination.in_process
-        return Address(self.name, masked(self.options), isinstance(self.named, NamedSink))
+        return Address(self.name, masked(self.options), self._is_named, self._selection)
 
 
-def ledger_for(run: Path, address: Address, copy: int = 0) -> Ledger:
-    """One destination always has one ledger, so a second delivery continues the first."""
-    name = fit_name(address.sink, forbidden=r"[^\w-]", limit=60)
+def store_for(run: Path, address: Address, copy: int = 0) -> CursorStore:
+    """One destination always has one store, so a second delivery continues the first."""
+    name = sanitize_name(address.sink, forbidden=r"[^\w-]", limit=60)
     identity = json.dumps([address.options, copy], sort_keys=True)
-    return Ledger(run, f"{name}-{digest(identity)}")
+    return CursorStore(run, f"{name}-{digest(identity)}")
 
 
 def stored_route(address: Address, overrides: Mapping[str, Any]) -> Route:
@@ -79,7 +102,8 @@ def stored_route(address: Address, overrides: Mapping[str, Any]) -> Route:
         for name, value in address.options.items()
         if not any(MASK in str(part) for part in flatten({name: value}).values())
     }
-    route = Route(NamedSink(address.sink, {**usable, **overrides}))
+    chosen = sink(address.sink, **{**usable, **overrides})
+    route = Route(ChosenSink(chosen.name, chosen.options, address.selection))
     if len(usable) < len(address.options) and route.locate(lambda: None) != address:
         missing = ", ".join(sorted(set(address.options) - set(usable)))
         raise SetupError(

@@ -9,9 +9,9 @@ from typing import Any
 
 from hookbus._delivery.courier import Courier, StallClock
 from hookbus._delivery.routes import Route
-from hookbus._delivery.workers import ProcessVehicle, ThreadVehicle, Vehicle
+from hookbus._delivery.workers import ProcessWorker, ThreadWorker, Worker
 from hookbus._journal import lines as journal
-from hookbus._journal.cursors import Ledger, Progress
+from hookbus._journal.cursors import CursorStore, Progress
 from hookbus._text.masking import secrets_in
 from hookbus._text.messages import announce, logger
 from hookbus.errors import DeliveryError
@@ -23,24 +23,24 @@ _WAKE_EVERY = 2.0
 class Delivery:
     """One sink's courier, as seen from outside."""
 
-    def __init__(self, ledger: Ledger, route: Route, start: Callable[[], Vehicle]) -> None:
-        self.ledger = ledger
+    def __init__(self, store: CursorStore, route: Route, start: Callable[[], Worker]) -> None:
+        self.store = store
         self.route = route
-        self.vehicle = start()
+        self.worker = start()
         self._start = start
         self._restarts = 0
         self._next_restart = 0.0
         # Problems from an earlier delivery of this run have been reported by that one.
-        self._rejected_before = ledger.progress().rejected
+        self._rejected_before = store.progress().rejected
         self._reported: set[str] = set()
 
     def revive(self) -> None:
-        if time.monotonic() < self._next_restart or self.vehicle.is_running():
+        if time.monotonic() < self._next_restart or self.worker.is_running():
             return
-        if not self.ledger.is_complete():
+        if not self.store.is_complete():
             self._report("died", f"The courier of {self.route.name} died, and is being restarted.")
-            self.vehicle.stop()
-            self.vehicle = self._start()
+            self.worker.stop()
+            self.worker = self._start()
             self._restarts += 1
             self._next_restart = time.monotonic() + min(self._restarts, 30)
 
@@ -50,7 +50,7 @@ class Delivery:
         if progress.rejected > self._rejected_before:
             problem = (
                 f"{name} rejected a record for good ({progress.first_rejection}). "
-                f"It stays in the journal, and is listed in {self.ledger.rejected_path}"
+                f"It stays in the journal, and is listed in {self.store.rejected_path}"
             )
             self._report("rejected", problem)
         if progress.error or (progress.first_error and not self._reported):
@@ -65,44 +65,44 @@ class Delivery:
             logger.warning(message)
 
 
-class Fleet:
-    def __init__(self, run: Path, *, patience: float, strict: bool = False) -> None:
+class Supervisor:
+    def __init__(self, run: Path, patience: float, strict: bool = False) -> None:
         self.deliveries: list[Delivery] = []
-        self._run = run
+        self.run = run
         self._patience = patience
         self._strict = strict
         self._lock = threading.Lock()
 
-    def add_process(self, ledger: Ledger, route: Route) -> None:
+    def add_process(self, store: CursorStore, route: Route) -> None:
         self.deliveries.append(
-            Delivery(ledger, route, lambda: ProcessVehicle(ledger, route, self._patience))
+            Delivery(store, route, lambda: ProcessWorker(store, route, self._patience))
         )
 
-    def add_thread(self, ledger: Ledger, route: Route, *, isolated: bool, follow: bool) -> None:
-        def start() -> Vehicle:
+    def add_thread(self, store: CursorStore, route: Route, *, isolated: bool, follow: bool) -> None:
+        def start() -> Worker:
             credentials = secrets_in(route.options.items())
-            return ThreadVehicle(
+            return ThreadWorker(
                 Courier(
-                    ledger, route.sink, isolated=isolated, follow=follow, credentials=credentials
+                    store, route.sink, isolated=isolated, follow=follow, credentials=credentials
                 )
             )
 
-        self.deliveries.append(Delivery(ledger, route, start))
+        self.deliveries.append(Delivery(store, route, start))
 
     def supervise(self) -> None:
         with self._lock:
             for delivery in self.deliveries:
-                delivery.problem(delivery.ledger.progress())
+                delivery.problem(delivery.store.progress())
                 delivery.revive()
 
     def announce_locations(self) -> None:
         for delivery in self.deliveries:
-            if location := delivery.ledger.progress().location:
+            if location := delivery.store.progress().location:
                 announce(f"  {delivery.route.name}: {location}")
 
     def flush(self) -> bool:
         """Wait until each sink has what is in the journal now. False if one stalled."""
-        target = journal.size(self._run)
+        target = journal.size(self.run)
         stalled = self._wait(target, lambda _, progress: progress.cursor >= target)
         for delivery in stalled:
             logger.warning(f"{self._stall(delivery)} Its courier keeps trying.")
@@ -110,35 +110,35 @@ class Fleet:
 
     def finish(self, *, ended: bool = True) -> bool:
         """Wait until each sink has closed, and leave no courier behind. False if one stalled."""
-        target = journal.size(self._run)
+        target = journal.size(self.run)
 
         def done(delivery: Delivery, progress: Progress) -> bool:
             if ended:
                 return progress.closed and progress.cursor >= target
-            return progress.cursor >= target or not delivery.vehicle.is_running()
+            return progress.cursor >= target or not delivery.worker.is_running()
 
         try:
             stalled = self._wait(target, done)
         except DeliveryError:
             for delivery in self.deliveries:
-                delivery.vehicle.stop()
+                delivery.worker.stop()
             raise
         for delivery in self.deliveries:
-            delivery.vehicle.stop(0.0 if delivery in stalled else 5.0)
+            delivery.worker.stop(0.0 if delivery in stalled else 5.0)
         for delivery in stalled:
             logger.warning(f"{self._stall(delivery)} To finish, run: {self._command(delivery)}")
         return not stalled
 
     def _wait(self, target: int, done: Callable[[Delivery, Progress], bool]) -> list[Delivery]:
         waiting = {delivery: StallClock(self._patience) for delivery in self.deliveries}
-        cursors = {delivery: delivery.ledger.progress().cursor for delivery in waiting}
+        cursors = {delivery: delivery.store.progress().cursor for delivery in waiting}
         started, next_wake, pause = time.monotonic(), 0.0, 0.001
         stalled, problems, bar = [], [], None
         while waiting:
             wake = time.monotonic() >= next_wake
             next_wake = time.monotonic() + _WAKE_EVERY if wake else next_wake
             for delivery, clock in list(waiting.items()):
-                progress = delivery.ledger.progress()
+                progress = delivery.store.progress()
                 cursors[delivery] = progress.cursor
                 with self._lock:
                     problem = delivery.problem(progress)
@@ -148,7 +148,7 @@ class Fleet:
                         if not clock.expired(progress):
                             delivery.revive()
                             if wake:
-                                delivery.vehicle.wake()
+                                delivery.worker.wake()
                             continue
                         stalled.append(delivery)
                 del waiting[delivery]
@@ -166,8 +166,8 @@ class Fleet:
         return stalled
 
     def _stall(self, delivery: Delivery) -> str:
-        progress = delivery.ledger.progress()
-        unsent = max(journal.size(self._run) - progress.cursor, 0)
+        progress = delivery.store.progress()
+        unsent = max(journal.size(self.run) - progress.cursor, 0)
         lacks = f"{unsent:,} bytes of the journal" if unsent else "the final status"
         cause = f" ({progress.error})" if progress.error else ""
         return (
@@ -176,8 +176,8 @@ class Fleet:
         )
 
     def _command(self, delivery: Delivery) -> str:
-        words = ["hookbus", "sync", str(self._run)]
-        address, cls = delivery.ledger.address(), type(delivery.route.sink)
+        words = ["hookbus", "sync", str(self.run)]
+        address, cls = delivery.store.address(), type(delivery.route.sink)
         if not address.named or ":" in address.sink:
             words += ["--to", address.sink if address.named else f"{cls.__module__}:{cls.__name__}"]
         return shlex.join(words)

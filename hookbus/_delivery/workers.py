@@ -10,10 +10,10 @@ from typing import Protocol
 
 from hookbus._delivery.courier import Courier
 from hookbus._delivery.routes import Route
-from hookbus._journal.cursors import Ledger
+from hookbus._journal.cursors import CursorStore
 
 
-class Vehicle(Protocol):
+class Worker(Protocol):
     def is_running(self) -> bool: ...
 
     def wake(self) -> None:
@@ -23,7 +23,7 @@ class Vehicle(Protocol):
         """End the courier, after `grace` seconds in which it may end by itself."""
 
 
-class ThreadVehicle:
+class ThreadWorker:
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
         # A daemon, so that a sink that hangs cannot keep the process from exiting.
@@ -41,8 +41,8 @@ class ThreadVehicle:
         self._courier.stop()
 
 
-class ProcessVehicle:
-    def __init__(self, ledger: Ledger, route: Route, patience: float) -> None:
+class ProcessWorker:
+    def __init__(self, store: CursorStore, route: Route, patience: float) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "hookbus._delivery.child"],
             stdin=subprocess.PIPE,
@@ -60,8 +60,8 @@ class ProcessVehicle:
         assert self._process.stdin is not None
         self._stdin = self._process.stdin
         orders = {
-            "run": str(ledger.run),
-            "key": ledger.key,
+            "run": str(store.run),
+            "key": store.key,
             "sink": route.name,
             "options": route.options,
             "patience": patience,

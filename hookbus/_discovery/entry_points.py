@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint
 from typing import Any, Literal, TypeAlias
 
-from hookbus.errors import SetupError, choices
+from hookbus.errors import SetupError, check_options, choices, expect
 
-Kind: TypeAlias = Literal["adapter", "sink", "plugin"]
+Kind: TypeAlias = Literal["adapter", "sink", "plugin", "rig"]
 
 
 def installed(kind: Kind) -> list[EntryPoint]:
@@ -47,33 +47,23 @@ def load(kind: Kind, name: str) -> Any:
         ) from error
 
 
-def build(kind: Kind, name: str, options: Mapping[str, Any]) -> Any:
+def build(kind: Kind, name: str, options: Mapping[str, Any], also_known: Sequence[str] = ()) -> Any:
     factory = load(kind, name)
     if inspect.ismodule(factory) and not options:
         return factory
-    check_options(f"the {kind} {name!r}", factory, options)
+    check_options(f"the {kind} {name!r}", factory, options, also_known=also_known)
     return factory(**options)
 
 
-def check_options(
-    who: str, function: Any, options: Mapping[str, Any], *args: Any, also_known: Sequence[str] = ()
-) -> None:
-    """Refuse a call that `function` would not accept, naming the option at fault."""
-    signature = inspect.signature(function)
-    try:
-        signature.bind(*args, **options)
-    except TypeError as error:
-        known = list(signature.parameters)[len(args) :]
-        unknown = next((option for option in options if option not in known), None)
-        if unknown is None:
-            raise SetupError(f"Wrong arguments for {who}: {error}.") from None
-        raise SetupError(
-            f"Unknown option {unknown!r} for {who}. {choices(unknown, [*known, *also_known])}"
-        ) from None
-
-
-def names_in_environment(variable: str) -> list[str]:
-    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+def with_environment(kind: Kind, given: Sequence[object]) -> list[object]:
+    """Return what was given, and whatever else `HOOKBUS_SINKS` or `HOOKBUS_PLUGINS` names."""
+    listed = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    expect(f"{kind}s", given, listed, f'a list, such as {kind}s=["name"]')
+    named = {item if isinstance(item, str) else getattr(item, "name", None) for item in given}
+    classes = {type(item) for item in given}
+    names = os.environ.get(f"HOOKBUS_{kind.upper()}S", "").split(",")
+    extra = dict.fromkeys(filter(None, map(str.strip, names)))
+    return [*given, *(n for n in extra if n not in named and load(kind, n) not in classes)]
 
 
 def adapter_for(trainer: object) -> Any:
@@ -100,7 +90,7 @@ def adapter_for(trainer: object) -> Any:
         f"No adapter accepts {cls.__module__}.{cls.__qualname__}. Pass the object that runs the "
         "training: a fastai Learner, a Lightning or transformers Trainer, an Ignite Engine, or "
         f"hookbus_torch.TorchLoop(model, optimizer). Installed adapters: {', '.join(names)}. "
-        "`hookbus plugins` says why one does not load."
+        "`hookbus plugins` says why one does not load, and adapter= takes one of your own."
     )
 
 

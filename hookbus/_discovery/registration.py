@@ -1,13 +1,14 @@
 """Turns plugin and sink objects into pluggy managers, refusing the mistakes pluggy lets pass."""
 
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from hookbus._session.faults import Faults
 from hookbus.errors import SetupError, choices
-from hookbus.hookspecs import PROJECT, LifecycleHooks, SinkHooks
+from hookbus.hookspecs import CLOSING_HOOKS, PROJECT, LifecycleHooks, SinkHooks
+
+Guard = Callable[[Callable[..., Any], str, bool], Callable[..., Any]]
 
 
 def hook_names(specs: type) -> list[str]:
@@ -25,15 +26,23 @@ def sink_manager(sink: object) -> pluggy.PluginManager:
     return manager
 
 
-def plugin_manager(plugins: Sequence[object], faults: Faults) -> pluggy.PluginManager:
-    """Register plugins so that one's exception is a fault, and the others still run."""
-    manager = _manager(LifecycleHooks, plugins)
-    if not faults.strict:
+class PluginHooks:
+    """Has a callable for each lifecycle hook. One that nobody implements costs an empty call."""
+
+    def __init__(self, plugins: Sequence[object], guard: Guard | None = None) -> None:
+        opening = _manager(LifecycleHooks, plugins)
+        closing = _manager(LifecycleHooks, plugins[::-1])
         for name in hook_names(LifecycleHooks):
-            for impl in getattr(manager.hook, name).get_hookimpls():
-                guard = _guard_wrapper if impl.wrapper else _guard
-                impl.function = guard(impl.function, f"{label(impl.plugin)}.{name}", faults)
-    return manager
+            caller = getattr((closing if name in CLOSING_HOOKS else opening).hook, name)
+            for impl in caller.get_hookimpls():
+                if guard is not None:
+                    source = f"{label(impl.plugin)}.{name}"
+                    impl.function = guard(impl.function, source, impl.wrapper)
+            setattr(self, name, caller if caller.get_hookimpls() else lambda **_: None)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., object]: ...
 
 
 def _manager(specs: type, plugins: Sequence[object]) -> pluggy.PluginManager:
@@ -63,7 +72,7 @@ def _check(manager: pluggy.PluginManager, plugin: object, known: list[str]) -> N
                 raise SetupError(f"{who}.{attribute} is never called. Add @hookbus.hookimpl to it.")
             continue
         name = options.get("specname") or attribute
-        if name not in known:
+        if name not in known and not options.get("optionalhook"):
             raise SetupError(
                 f"{who}.{name} is not a hook here. Lifecycle hooks go in plugins=, and sink hooks "
                 f"in sinks=. {choices(name, known)}"
@@ -75,36 +84,3 @@ def _check(manager: pluggy.PluginManager, plugin: object, known: list[str]) -> N
         raise SetupError(
             f"{who} has no method marked with @hookbus.hookimpl. The hooks: {', '.join(known)}."
         )
-
-
-def _guard(function: Callable[..., Any], source: str, faults: Faults) -> Callable[..., Any]:
-    def guard(*args: Any, **kwargs: Any) -> None:
-        faults.running = source
-        try:
-            function(*args, **kwargs)
-        except Exception as error:
-            faults.report(source, error)
-        finally:
-            faults.running = None
-
-    return guard
-
-
-def _guard_wrapper(function: Callable[..., Any], source: str, faults: Faults) -> Callable[..., Any]:
-    def guard(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
-        try:
-            wrapper = function(*args, **kwargs)
-            next(wrapper)
-        except Exception as error:
-            faults.report(source, error)
-            return (yield)
-        result = yield
-        try:
-            wrapper.send(result)
-        except StopIteration:
-            pass
-        except Exception as error:
-            faults.report(source, error)
-        return result
-
-    return guard

@@ -13,6 +13,27 @@ _SINKS = "sinks"
 T = TypeVar("T")
 
 
+class Selection(msgspec.Struct, omit_defaults=True):
+    """Says which records a sink gets, under which names."""
+
+    include: list[str] | None = None
+    exclude: list[str] = []
+    rename: dict[str, str] = {}
+    every: int = 1
+
+
+class Window(msgspec.Struct, array_like=True):
+    """Holds one metric's values since its last mean was sent, and where the latest one is."""
+
+    total: str
+    """As text, since JSON has no NaN."""
+    count: int
+    step: int
+    time: float
+    id: int
+    update: bool
+
+
 class Address(msgspec.Struct):
     """Written by whoever starts the delivery. Credentials are masked."""
 
@@ -20,6 +41,7 @@ class Address(msgspec.Struct):
     options: dict[str, Any] = {}
     named: bool = True
     """False for a live object, which cannot be rebuilt from its name."""
+    selection: Selection = msgspec.field(default_factory=Selection)
 
 
 class Progress(msgspec.Struct):
@@ -27,10 +49,13 @@ class Progress(msgspec.Struct):
 
     cursor: int = 0
     state: dict[str, Any] = {}
+    windows: dict[str, Window] = {}
+    """What lies before the cursor, and waits to be sent as a mean."""
     closed: bool = False
     """The tracker has been told the final status of everything up to the cursor."""
     rewind_to: int | None = None
     """Where a buffering sink's writes stop being safe, until it closes."""
+    rewind_windows: dict[str, Window] = {}
     location: str | None = None
     error: str | None = None
     """Why the latest attempt failed."""
@@ -43,7 +68,7 @@ class Progress(msgspec.Struct):
     """Extra seconds that the call in hand may take, for its size."""
 
 
-class Ledger:
+class CursorStore:
     def __init__(self, run: Path, key: str) -> None:
         self.run = run
         self.key = key
@@ -89,5 +114,7 @@ class Ledger:
             raise
 
 
-def ledgers(run: Path) -> list[Ledger]:
-    return [Ledger(run, path.parent.name) for path in sorted(run.glob(f"{_SINKS}/*/address.json"))]
+def cursor_stores(run: Path) -> list[CursorStore]:
+    return [
+        CursorStore(run, path.parent.name) for path in sorted(run.glob(f"{_SINKS}/*/address.json"))
+    ]

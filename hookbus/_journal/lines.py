@@ -61,6 +61,11 @@ class Writer:
         self._file.close()
         self._file = path.open("ab", buffering=0)
 
+    def notice_growth(self) -> bool:
+        """Say whether another process has appended since this one last did or asked."""
+        before, self.size = self.size, size(self.folder)
+        return self.size != before
+
     @property
     def unwritten(self) -> int:
         """How many records have not reached the disk."""

@@ -9,10 +9,10 @@ from typing import Any
 from hookbus import records
 from hookbus._journal.lines import Writer
 from hookbus._text.masking import mask, secrets_in
+from hookbus._text.messages import valid_text
 from hookbus._text.params import masked
 from hookbus.errors import SetupError, expect
 from hookbus.media import Media, Text
-from hookbus.sinkkit._names import valid_text
 from hookbus.torchkit._tensors import HostCopy, Pending, as_number
 
 
@@ -86,15 +86,12 @@ def checked_labels(option: str, labels: Any) -> tuple[str, ...]:
     return tuple(map(valid_text, labels))
 
 
-def copy_into_run(source: Path, writer: Writer) -> Path:
-    """A real copy: `torch.save` overwrites in place, which a hard link would show."""
-    relative = writer.new_file() / valid_text(source.name)
-    target = writer.folder / relative
-    if source == writer.folder or source == writer.folder.parent:
+def copy_into_run(source: Path, target: Path, run: Path) -> None:
+    """Make a real copy, since `torch.save` overwrites in place, which a hard link would show."""
+    if source in (run, run.parent):
         raise SetupError(f"{source} holds this run, so it cannot be an artifact of it.")
-    target.parent.mkdir()
     if source.is_dir():
-        runs = writer.folder.parent.resolve()
+        runs = run.parent.resolve()
         shutil.copytree(
             source,
             target,
@@ -110,4 +107,3 @@ def copy_into_run(source: Path, writer: Writer) -> Path:
         )
     else:
         shutil.copyfile(source, target)
-    return relative

@@ -3,9 +3,11 @@
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from hookbus._text.masking import mask, secrets_in
+from hookbus._text.masking import mask_text
 from hookbus._text.messages import logger
 
 MOST_CAUSES = 100
@@ -32,6 +34,38 @@ class Faults:
         if self._is_new(source, _cause(error, text)):
             self._say(source, " failed, and training goes on.", f"{type(error).__name__}: {text}")
 
+    @contextmanager
+    def guarding(self, source: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report(source, error)
+
+    def guard(self, function: Callable[..., Any], source: str, wrapper: bool) -> Callable[..., Any]:
+        """Make a plugin's exception a fault, so that the other plugins still run."""
+
+        def guard(*args: Any, **kwargs: Any) -> None:
+            self.running = source
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                self.report(source, error)
+            finally:
+                self.running = None
+
+        def guard_wrapper(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
+            generator = None
+            with self.guarding(source):
+                generator = function(*args, **kwargs)
+                next(generator)
+            result = yield
+            if generator is not None:
+                with self.guarding(source), suppress(StopIteration):
+                    generator.send(result)
+            return result
+
+        return guard_wrapper if wrapper else guard
+
     def notice(self, source: str, message: str) -> None:
         """Report something that cannot be logged, or looks wrong. This never raises."""
         if self._is_new(source, message):
@@ -48,7 +82,7 @@ class Faults:
 
     def _say(self, source: str, joint: str, message: str) -> None:
         if self._keep is not None:
-            message = mask(message, secrets_in())[:2000]
+            message = mask_text(message)[:2000]
             logger.warning(f"{source}{joint} {message}")
             self._keep(source, message)
 

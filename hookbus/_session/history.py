@@ -12,14 +12,20 @@ from hookbus._journal import lines as journal
 
 @dataclass
 class History:
-    step: int = 0
     fits: int = 0
     epochs: int = 0
     """The number of the epoch that the next fit starts with."""
     params: dict[str, Any] = field(default_factory=dict)
+    is_resumed: bool = False
+    """It was read from a journal that an earlier process wrote."""
+    is_taking_over: bool = False
+    """No fit has begun since then."""
+
+    def add_params(self, values: dict[str, Any]) -> None:
+        self.params.update(values)
 
     def begin_fit(self) -> int:
-        self.fits += 1
+        self.fits, self.is_taking_over = self.fits + 1, False
         return self.fits
 
     def begin_epoch(self, epoch: int) -> None:
@@ -30,16 +36,17 @@ class History:
         self.fits, self.epochs = self.fits - 1, first_epoch
 
 
-def read_history(folder: Path) -> History:
-    history = History()
+def read_history(folder: Path) -> tuple[History, int]:
+    """Return a run's history, and the step of its latest update."""
+    fits, epochs, step, params = 0, 0, 0, {}
     for record, _ in journal.read(folder):
         if isinstance(record, records.Params):
-            history.params.update(record.values)
+            params.update(record.values)
         elif isinstance(record, records.Mark):
-            history.fits = record.fit
+            fits = record.fit
         elif _is_update(record):
-            history.step, history.epochs = record.step, int(record.values["epoch"]) + 1
-    return history
+            step, epochs = record.step, int(record.values["epoch"]) + 1
+    return History(fits, epochs, params, is_resumed=True, is_taking_over=True), step
 
 
 def find_checkpoint(folder: Path, position: int) -> tuple[int, int] | None:
@@ -78,7 +85,7 @@ def _is_update(record: object) -> TypeGuard[records.Scalars]:
     )
 
 
-class Marker:
+class PositionMarker:
     """Makes a mark whenever the framework's counter changes its pace against the step."""
 
     def __init__(self, fit: int, first_epoch: int, position: int) -> None:

@@ -14,7 +14,7 @@ _SIGNAL_EXITS = (130, 143)
 
 
 class Run(Protocol):
-    def close_after(self, error: BaseException | None) -> None: ...
+    def close(self, error: BaseException | None) -> bool: ...
 
     def forked(self) -> None: ...
 
@@ -71,7 +71,7 @@ def _close_at_exit() -> None:
         others[0].join()  # Training may be running on any of them.
     for run, earlier in list(_open.items()):
         try:
-            run.close_after(None if _uncaught() is earlier else _uncaught())
+            run.close(None if _uncaught() is earlier else _uncaught())
         except Exception as error:
             logger.warning(f"A run could not be closed: {error}")
     if type(_uncaught()) is KeyboardInterrupt:

@@ -16,8 +16,8 @@ Build = Callable[[int, float], Iterable[Record]]
 
 
 @dataclass
-class Doubt:
-    """An update that a GPU may have skipped. A fused optimizer decides that on the device."""
+class UnconfirmedStep:
+    """Stands for an update that a fused optimizer may have skipped, on its device."""
 
     on_settled: Callable[[bool], None]
     """Is told whether the update was skipped."""
@@ -26,6 +26,21 @@ class Doubt:
     """Another optimizer did update on this batch."""
     complete: bool = False
     skipped: bool = False
+
+    def add(self, overflow: Pending | None) -> None:
+        """Take one optimizer's flag, or None for one that surely updates."""
+        if overflow is None:
+            self.certain = True
+        else:
+            self.overflows.append(overflow)
+
+    def close(self) -> None:
+        self.complete = True
+
+    def settle(self) -> bool:
+        """Return whether the step was skipped, after waiting for the flags if need be."""
+        self.skipped = not self.certain and all(flag.result().any() for flag in self.overflows)
+        return self.skipped
 
     def ready(self) -> bool:
         return self.complete and all(flag.ready() for flag in self.overflows)
@@ -39,7 +54,7 @@ class _Entry:
     time: float
     at_current_step: bool
     update: bool
-    doubt: Doubt | None
+    unconfirmed: UnconfirmedStep | None
     source: str
 
     def ready(self) -> bool:
@@ -47,18 +62,29 @@ class _Entry:
 
 
 class Recorder:
-    """Owns the step counter. `writer` is None where nothing is to be written."""
+    """Owns the step, which no other object changes. With no `writer`, it writes nothing."""
 
     def __init__(self, faults: Faults) -> None:
         self.writer: Writer | None = None
-        self.step = 0
+        self._step = 0
         self.lock = threading.RLock()
-        self._doubt: Doubt | None = None
+        self._unconfirmed: UnconfirmedStep | None = None
         self._line_is_open = False
         self._shared: Scalars | None = None
         self._step_lines: list[Scalars] = []
-        self._queue: deque[_Entry | Doubt] = deque()
+        self._queue: deque[_Entry | UnconfirmedStep] = deque()
         self._faults = faults
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    def write_to(self, writer: Writer | None) -> None:
+        """Close the journal in hand, if any, and write to this one from now on."""
+        with self.lock:
+            earlier, self.writer = self.writer, writer
+            if earlier is not None:
+                earlier.close()
 
     @property
     def idle(self) -> bool:
@@ -78,13 +104,13 @@ class Recorder:
         from_plugin: bool = False,
     ) -> None:
         with self.lock:
-            at = self.step if step is None else step
+            at = self._step if step is None else step
             update = from_plugin and self._line_is_open
             source = self._faults.running or "a logged value"
             if waits or self._queue:
                 now, current = time.time(), step is None
                 self._queue.append(
-                    _Entry(waits, build, at, now, current, update, self._doubt, source)
+                    _Entry(waits, build, at, now, current, update, self._unconfirmed, source)
                 )
                 self.drain()
             else:
@@ -92,30 +118,30 @@ class Recorder:
 
     def move_to(self, step: int) -> None:
         with self.lock:
-            self.step = step
+            self._step = step
 
-    def begin_step(self, doubt: Doubt | None) -> None:
-        """Count a step. If it is in doubt, later records wait until that is settled."""
+    def begin_step(self, unconfirmed: UnconfirmedStep | None) -> None:
+        """Count a step. If it is unconfirmed, later records wait until that is settled."""
         with self.lock:
-            self.step += 1
-            if doubt is not None:
-                self._queue.append(doubt)
+            self._step += 1
+            if unconfirmed is not None:
+                self._queue.append(unconfirmed)
 
     def cancel_step(self) -> None:
         with self.lock:
-            self.step -= 1
+            self._step -= 1
 
-    def depend_on(self, doubt: Doubt | None) -> None:
+    def depend_on(self, unconfirmed: UnconfirmedStep | None) -> None:
         """Make the records that follow belong to this update, and go if it was skipped."""
-        self._doubt = doubt
+        self._unconfirmed = unconfirmed
 
-    def open_line(self, doubt: Doubt | None) -> None:
+    def open_line(self, unconfirmed: UnconfirmedStep | None) -> None:
         """Gather the scalars that plugins log into one line, which `close_line` writes."""
-        self._doubt, self._line_is_open = doubt, True
+        self._unconfirmed, self._line_is_open = unconfirmed, True
 
     def close_line(self) -> None:
         with self.lock:
-            self._line_is_open, self._doubt = False, None
+            self._line_is_open, self._unconfirmed = False, None
             self._write_shared()
 
     def logged_with(self, step: int) -> dict[str, float]:
@@ -127,20 +153,19 @@ class Recorder:
         with self.lock:
             while self._queue and (wait or self._queue[0].ready()):
                 head = self._queue.popleft()
-                if isinstance(head, Doubt):
+                if isinstance(head, UnconfirmedStep):
                     self._settle(head)
-                elif head.doubt is None or not head.doubt.skipped:
+                elif head.unconfirmed is None or not head.unconfirmed.skipped:
                     self._write(head.build, head.step, head.time, head.update, head.source)
             self._write_shared()
 
-    def _settle(self, doubt: Doubt) -> None:
-        doubt.skipped = not doubt.certain and all(flag.result().any() for flag in doubt.overflows)
-        if doubt.skipped:
-            self.step -= 1
+    def _settle(self, unconfirmed: UnconfirmedStep) -> None:
+        if unconfirmed.settle():
+            self._step -= 1
             for entry in self._queue:
                 if isinstance(entry, _Entry) and entry.at_current_step:
                     entry.step -= 1
-        doubt.on_settled(doubt.skipped)
+        unconfirmed.on_settled(unconfirmed.skipped)
 
     def _write(self, build: Build, step: int, when: float, update: bool, source: str) -> None:
         try:

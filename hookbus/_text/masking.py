@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from hookbus.sinkkit._names import valid_text
+from hookbus._text.messages import valid_text
 
 MASK = "***"
 
@@ -81,6 +81,11 @@ def mask(text: str, known: Iterable[str] = ()) -> str:
     for name_pattern, value_pattern in _SETTINGS:
         text = _mask_settings(text, name_pattern, re.compile(value_pattern))
     return text
+
+
+def mask_text(text: str) -> str:
+    """Mask the credentials in free text, with those that the environment holds."""
+    return mask(text, secrets_in())
 
 
 def secrets_in(settings: Iterable[tuple[str, object]] = ()) -> list[str]:

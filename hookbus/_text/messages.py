@@ -1,4 +1,4 @@
-"""How hookbus speaks to the user."""
+"""Speaks to the user, and spells out what a terminal or a file cannot take."""
 
 import logging
 import os
@@ -22,6 +22,11 @@ def printable(text: str, keep: str = "") -> str:
         lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1],
         text,
     )
+
+
+def valid_text(text: str) -> str:
+    """Spell out lone surrogates, as file names may hold, because UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def announce(message: str) -> None:

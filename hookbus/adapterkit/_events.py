@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hookbus._discovery.registration import hook_names
-from hookbus._session.history import Marker
-from hookbus._session.lifetime import fit_status
-from hookbus._session.metric_names import LOSS as LOSS_NAME
+from hookbus._session.entries import checked_tags
 from hookbus._session.metric_names import Source
+from hookbus._session.session import Session
 from hookbus.adapterkit._evaluation import Evaluation
+from hookbus.adapterkit._fit import Fit
 from hookbus.adapterkit._guard import guarded
-from hookbus.adapterkit._health import Health
-from hookbus.adapterkit._reports import Reports
-from hookbus.adapterkit._resuming import Start, restored_start
-from hookbus.adapterkit._steps import LOSS, Numbers, Steps
-from hookbus.adapterkit._updates import UpdateWatcher
+from hookbus.adapterkit._reports import Naming, Reports
+from hookbus.adapterkit._resuming import Resumer
+from hookbus.adapterkit._steps import LOSS
+from hookbus.adapterkit._stopping import Next
 from hookbus.adapterkit._values import Sorter, describe
-from hookbus.errors import FitRetried
-from hookbus.hookspecs import LifecycleHooks
+from hookbus.errors import FitFailed, FitRetried
 from hookbus.loop import Phase, Values
-from hookbus.torchkit import _ranks as distributed
-from hookbus.torchkit._tensors import as_number
+from hookbus.torchkit import as_number
+from hookbus.torchkit._exchange import Exchange
+from hookbus.torchkit._stop_agreement import Request
 
 if TYPE_CHECKING:
     from hookbus.adapterkit._adapter import Adapter
 
 _unfinished: set[Events] = set()
 """Keeps a dropped trainer until its bus has ended its fit."""
-
-
-class _Hooks:
-    """A hook that nobody implements costs one empty call, not a trip through pluggy."""
-
-    def __init__(self, relay: Any) -> None:
-        for name in hook_names(LifecycleHooks):
-            caller = getattr(relay, name)
-            setattr(self, name, caller if caller.get_hookimpls() else lambda **_: None)
 
 
 @dataclass(slots=True)
@@ -52,63 +40,78 @@ class _Batch:
 
 
 class Events:
-    """Owns the state of one trainer's loop.
+    """Owns the state of one trainer's loop. docs/adapters.md says when to call what.
 
     No method raises, unless the bus is strict. Any `*_end` does nothing if its scope is not open.
     """
 
-    def __init__(self, loop: Adapter) -> None:
+    def __init__(self, loop: Adapter, session: Session) -> None:
         self.phase: Phase = "train"
-        self.in_epoch = self.in_update = self.evaluating = self.stopping = False
-        self.fit = self.epoch = 0
-        self.loss: Any = None
-        self.grad_scale: Any = 1.0
-        self.exchange: distributed.Exchange | None = None
-        self._loop = loop
-        self._hook: Any = _Hooks(loop.bus.hook)
-        self._reports = Reports(loop, self._hook)
-        self._numbers = Sorter(loop.class_names, self._refuse, media=False)
-        self._results = Sorter(loop.class_names, self._refuse, media=True)
-        self._steps: Steps | None = None
-        self._watcher: UpdateWatcher | None = None
+        self.in_epoch = self.evaluating = False
+        self.fit_number = self.epoch = 0
+        self._loop, self._session, self._hooks = loop, session, session.hooks
+        self._reports, self._resumer = Reports(loop, session), Resumer(loop, session)
+        self._numbers = Sorter(loop.class_names, self._notice, media=False)
+        self._results = Sorter(loop.class_names, self._notice, media=True)
+        self._fit: Fit | None = None
+        self._last_loss: Any = None
         self._evaluation = Evaluation()
         self._batch: _Batch | None = None
         self._interrupted: _Batch | None = None
         """The training batch that the evaluation came in the middle of."""
-        self._start = Start(0, 0)
-        self._position: int | None = None
-        self._step_names: dict[str, str] = {}
-        self._had_loss = self._had_metrics = False
 
     @property
     def in_fit(self) -> bool:
-        return self._steps is not None
+        return self._fit is not None
 
     @property
     def in_batch(self) -> bool:
         return self._batch is not None
 
     @property
+    def in_update(self) -> bool:
+        return self._fit is not None and self._fit.in_update
+
+    @property
     def updated(self) -> bool:
         """Whether the open training batch has made an update."""
-        return self._steps is not None and self._steps.applied
+        return self._fit is not None and self._fit.steps.applied
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stops_before` has said yes in this fit."""
+        return self._fit is not None and self._fit.stopper.stopped
+
+    @property
+    def has_plugin_state(self) -> bool:
+        """Whether any plugin has a state, which should be up to date when it is saved."""
+        return bool(self._session.plugin_states)
 
     @property
     def steps_begun(self) -> int:
-        return self._steps.begun if self._steps else 0
+        return self._fit.steps.begun if self._fit else 0
+
+    @property
+    def loss(self) -> Any:
+        return self._fit.loss if self._fit else self._last_loss
+
+    @property
+    def grad_scale(self) -> Any:
+        return self._fit.grad_scale if self._fit else 1.0
+
+    @property
+    def exchange(self) -> Exchange | None:
+        return self._fit.exchange if self._fit else None
 
     @property
     def updating_optimizers(self) -> Sequence[Any]:
-        return self._watcher.optimizers.current if self._watcher else self._loop.optimizers
+        return self._fit.optimizers if self._fit else self._loop.optimizers
 
     def fault(self, where: str, error: Exception) -> None:
         self._loop.fault(where, error)
 
-    def _refuse(self, message: str) -> None:
+    def _notice(self, message: str) -> None:
         self._loop.notice(type(self._loop).__name__, message)
-
-    def stop(self) -> None:
-        self.stopping = True
 
     # Fits.
 
@@ -125,88 +128,50 @@ class Events:
             saved: What `state_dict` gave when that checkpoint was written.
         """
         self.fit_end()
-        loop = self._loop
-        session = loop.bus.enter_training()
-        recorder = self._recorder = session.recorder
-        if saved or (position and position != self._position):
-            with loop.guarded("finding a checkpoint's step"):
-                self._start = restored_start(session, position, steps, saved)
-                recorder.move_to(self._start.step)
-        else:
-            first_epoch = self._start.first_epoch if position else session.history.epochs
-            self._start = Start(recorder.step, first_epoch)
-        self.fit, self.epoch = session.history.begin_fit(), self._start.first_epoch
-        self.stopping = self._had_loss = self._had_metrics = False
-        self._health = Health(self._refuse, lambda: recorder.step)
-        marker = Marker(self.fit, self.epoch, position)
-        self._steps = Steps(recorder, marker, self._health, self._end_step)
+        self._session.enter_training()
+        start = self._resumer.begin(position, steps, saved)
+        fit = self._fit = Fit(self._loop, self._session, start, position)
+        self.fit_number, self.epoch = fit.number, start.first_epoch
         _unfinished.add(self)
-        self._watch()
-        if dist := distributed.process_group():
-            with loop.guarded("the exchange between ranks"):
-                self.exchange = distributed.Exchange(dist, recorder.step, session.faults.report)
-        self._hook.fit_start(loop=loop)
-
-    @guarded
-    def _watch(self) -> None:
-        if "torch" in sys.modules:
-            self._watcher = UpdateWatcher(self._loop, self)
-            self._watcher.start()
-
-    @guarded
-    def _stop_watching(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is not None:
-            watcher.stop()
+        fit.watch(self)
+        self._hooks.fit_start(loop=self._loop)
 
     @guarded
     def fit_end(self, error: BaseException | None = None) -> None:
-        loop, steps = self._loop, self._steps
         self.evaluation_end()
-        if steps is None:
+        if (fit := self._fit) is None:
             if error is not None:  # It failed while setting up.
-                loop.bus.last_fit = fit_status(error)
+                self._session.fit_ended(error)
             return
-        with ExitStack() as finish:
-            finish.callback(self._leave_fit, error)
+        try:
             self.epoch_end()
-            self._recorder.drain(wait=True)
+            self._session.recorder.drain(wait=True)
+            error = error or _failure(fit.stopper.finish())
             if error is None:
-                self._check_fit(steps)
-            self._hook.fit_end(loop=loop, error=error)
+                fit.check()
+            self._resumer.keep_states()
+            self._hooks.fit_end(loop=self._loop, error=error)
+        finally:
+            self._fit, self._last_loss = None, fit.loss
+            _unfinished.discard(self)
+            self._leave(fit, error)
 
-    @guarded
-    def _check_fit(self, steps: Steps) -> None:
-        self._health.fit_finished(steps.batches)
-        watcher = self._watcher
-        if watcher and watcher.saw_any and not watcher.saw_declared and self._loop.optimizers:
-            self._refuse(
-                "the optimizer that was given never stepped. The updates that are logged are "
-                "those of another, which does train the model."
-            )
-        if steps.begun and not (self._had_loss or self._had_metrics):
-            self._refuse(
-                f"no step had a loss, so there is no {LOSS_NAME}. {self._loop.loss_advice}"
-            )
-
-    def _leave_fit(self, error: BaseException | None) -> None:
-        exchange, self.exchange, self._steps = self.exchange, None, None
-        self._stop_watching()
-        _unfinished.discard(self)
+    def _leave(self, fit: Fit, error: BaseException | None) -> None:
+        fit.close()
+        request = fit.stopper.finish()
         if not isinstance(error, FitRetried):
-            self._loop.bus.last_fit = fit_status(error)
-        if exchange is not None:
-            exchange.close()
-        self._position = self._loop.position()
+            self._session.fit_ended(error or _failure(request))
+        if request is not None:
+            self._session.log_tags(checked_tags({"stop_reason": request.reason}))
+        self._resumer.end(None if isinstance(error, FitRetried) else self._loop.position())
 
     @guarded
     def fit_retried(self) -> None:
-        """End a fit that the framework has given up, and is about to start again."""
-        if self.in_fit:
+        """End a fit that the framework has given up, and may be about to start again."""
+        if (fit := self._fit) is not None:
             self.fit_end(FitRetried("The trainer gave this attempt up."))
-            self._position = None
-            if self._loop.step == self._start.step:
-                self._loop.bus.session.history.forget_fit(self._start.first_epoch)
+            if self._loop.step == fit.start.step:
+                self._session.history.forget_fit(fit.start.first_epoch)
 
     @contextmanager
     def ending_fit(self) -> Iterator[None]:
@@ -221,19 +186,31 @@ class Events:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Ignore the updates that are made in this block."""
-        self._stop_watching()
+        if self._fit is not None:
+            self._fit.stop_watching()
         try:
             yield
         finally:
-            if self.in_fit:
-                self._watch()
+            if self._fit is not None:
+                self._fit.watch(self)
 
     @guarded
     def state_dict(self) -> dict[str, Any]:
-        """Return plain data to keep in the framework's checkpoint, for `fit_start` to resume."""
-        bus = self._loop.bus
-        bus.session.recorder.drain(wait=True)
-        return {"run": bus.id, "step": self._loop.step, "first_epoch": self._start.first_epoch}
+        """Return plain data and tensors to keep in the framework's checkpoint, for `fit_start`."""
+        return self._resumer.state_dict()
+
+    def stop(self, reason: str | None, failed: bool) -> None:
+        """Ask for the fit to stop. Any thread may call this. Outside a fit, it does nothing."""
+        if (fit := self._fit) is not None:
+            fit.stopper.ask(Request(str(reason or "loop.stop() was called"), bool(failed)))
+
+    @guarded
+    def stops_before(self, what: Next) -> bool:
+        """Say whether the fit must end here, and not go on to a batch, epoch or evaluation.
+
+        Ask at the same places on every rank, and act on the answer, since other ranks count on it.
+        """
+        return self._fit is not None and self._fit.stopper.stops_before(what)
 
     # Epochs and evaluations.
 
@@ -241,9 +218,11 @@ class Events:
     def epoch_start(self, index: int) -> None:
         """Start an epoch. `index` counts this fit's epochs from 0."""
         self.epoch_end()
-        self.in_epoch, self.epoch = True, self._start.first_epoch + index
-        self._loop.bus.session.history.begin_epoch(self.epoch)
-        self._hook.epoch_start(loop=self._loop)
+        if (fit := self._fit) is not None:
+            self.in_epoch, self.epoch = True, fit.start.first_epoch + index
+            self._session.history.begin_epoch(self.epoch)
+            fit.stopper.epoch_started()
+            self._hooks.epoch_start(loop=self._loop)
 
     @guarded
     def epoch_end(self) -> None:
@@ -252,17 +231,17 @@ class Events:
         was_open, self.in_epoch = self.in_epoch, False
         self._reports.release()
         if was_open:
-            self._hook.epoch_end(loop=self._loop)
+            self._hooks.epoch_end(loop=self._loop)
+            self._resumer.keep_states()
 
     @guarded
     def evaluation_start(self, phase: Phase = "val", data: Any = None) -> None:
         """Start an evaluation. `data` is its loader, which may know the size of each batch."""
         self.evaluation_end()
         self._interrupted, self._batch = self._batch, None
-        self.phase, self.evaluating = phase, True
-        self._evaluation = Evaluation(data)
-        self._loop.bus.enter_training()
-        self._hook.evaluation_start(loop=self._loop)
+        self.phase, self.evaluating, self._evaluation = phase, True, Evaluation(data)
+        self._session.enter_training()
+        self._hooks.evaluation_start(loop=self._loop)
 
     @guarded
     def evaluation_end(self, complete: bool = False) -> None:
@@ -273,12 +252,14 @@ class Events:
             self.batch_end()
             for loader in self._evaluation.loaders if complete else ():
                 self.report({}, loader)
-            self._hook.evaluation_end(loop=self._loop)
+            self._hooks.evaluation_end(loop=self._loop)
         finally:
             self.phase, self.evaluating, self._evaluation = "train", False, Evaluation()
             self._batch, self._interrupted = self._interrupted, None
-            if not self.in_fit:
-                self._loop.bus.session.recorder.drain(wait=True)
+        if self.in_fit:
+            self._resumer.keep_states()
+        else:
+            self._session.recorder.drain(wait=True)
 
     @guarded
     def report(self, metrics: Values, loader: str | None = None) -> None:
@@ -288,7 +269,7 @@ class Events:
             self.batch_end()
             means, clear = self._evaluation.take(loader)
             if not clear and means.keys() - found.keys():
-                self._refuse(
+                self._notice(
                     "the size of the evaluation batches is unclear, so their means may be weighted "
                     f"wrongly. {self._loop.size_advice}"
                 )
@@ -307,17 +288,15 @@ class Events:
         source: Source = "eval" if self.evaluating and phase == self.phase == "train" else "logged"
         self._add_report(self._results.sort(values), phase and (phase, source, loader), step)
 
-    def _add_report(
-        self, found: Values, named: tuple[Phase, Source, str | None] | None, step: int | None
-    ) -> None:
-        self._loop.bus.enter_training()
+    def _add_report(self, found: Values, naming: Naming | None, step: int | None) -> None:
+        self._session.enter_training()
         hold = self.in_batch and self.in_fit and not self.evaluating and step is None
-        self._reports.add(found, named, step, hold)
+        self._reports.add(found, naming, step, hold)
 
     @guarded
     def supplement(self, choose: Callable[[Mapping[str, float]], Values]) -> None:
         """Log what `choose` returns, given the scalars that the latest step has logged already."""
-        self._loop.bus.enter_training()
+        self._session.enter_training()
         self._reports.supplement(choose)
 
     # Batches.
@@ -327,9 +306,9 @@ class Events:
         if self._batch is not None:
             self.batch_end()
         self._batch = _Batch(batch, loader)
-        if self._watcher is not None and not self.evaluating:
-            self._watcher.batch_started()
-        self._hook.batch_start(loop=self._loop, batch=batch)
+        if self._fit is not None and not self.evaluating:
+            self._fit.start_batch()
+        self._hooks.batch_start(loop=self._loop, batch=batch)
 
     @guarded
     def record(
@@ -342,13 +321,15 @@ class Events:
         numbers: dict[Any, Any] = self._numbers.sort(metrics) if metrics else {}
         if loss is not None:
             if (number := loss if type(loss) is float else as_number(loss)) is None:
-                self._refuse(f"the loss is left out, because it is {describe(loss)}, not a number.")
+                self._notice(f"the loss is left out, because it is {describe(loss)}, not a number.")
             else:
                 numbers["loss" if self.evaluating else LOSS] = number
         if self.evaluating:
             self._evaluation.record(numbers, batch_size)
-        elif self._steps is not None:
-            self._steps.record(numbers)
+        elif self._batch is None and LOSS not in numbers:  # They come just after their batch.
+            self._reports.add(numbers, ("train", "step", None), self._loop.step, hold=False)
+        elif self._fit is not None:
+            self._fit.steps.record(numbers)
 
     @guarded
     def batch_end(self, output: Any = None) -> None:
@@ -356,117 +337,50 @@ class Events:
         if batch is None:
             return
         if self.evaluating:
-            self._end_evaluation_batch(batch)
-        elif self._steps is not None:
-            self._end_training_batch(self._steps, output)
-        self._hook.batch_end(loop=self._loop, batch=batch.data, output=output)
-
-    @guarded
-    def _end_evaluation_batch(self, batch: _Batch) -> None:
-        self._evaluation.end_batch(batch.data, batch.loader)
-
-    @guarded
-    def _end_training_batch(self, steps: Steps, output: Any) -> None:
-        self.in_update, updated = False, steps.applied
-        gone = self._watcher.gradients_are_gone if self._watcher else bool
-        if not steps.end_batch(self._loop.position(), gone):
-            self._health.batch_passed(steps.batches)
-        elif self._reports.held:
+            with self._loop.guarding("batch_end"):
+                self._evaluation.end_batch(batch.data, batch.loader)
+        elif self._fit is not None and self._fit.end_batch(output) and self._reports.held:
             self._reports.release()
-        if updated and not self._had_loss and output is not None:
-            self._had_metrics = True  # Or the step had an output, which is judged at once.
-            self._report_missing_loss(output)
-
-    def _report_missing_loss(self, output: Any) -> None:
-        if not isinstance(output, Mapping):
-            found = describe(output)
-        elif output:
-            found = f"a dict of {', '.join(map(repr, list(output)[:10]))}"
-        else:
-            return
-        self._had_loss = True  # Or has been told that it has none.
-        self._refuse(
-            f"the step's output is {found}, with no loss to be recognised, so there is no "
-            f"{LOSS_NAME}. {self._loop.loss_advice}"
-        )
-
-    def _end_step(self, numbers: Numbers) -> None:
-        metrics: dict[Any, Any] = numbers
-        loss = self.loss = numbers.pop(LOSS, None)
-        names = self._step_names
-        values = {names.get(name) or self._step_name(name): v for name, v in metrics.items()}
-        if loss is not None:
-            values[LOSS_NAME], self._had_loss = loss, True
-        elif metrics:
-            self._had_metrics = True
-        self._hook.step_end(loop=self._loop, values=values, metrics=metrics)
-
-    def _step_name(self, name: str) -> str:
-        self._step_names[name] = self._loop.bus.session.names.name("train", "step", name)
-        return self._step_names[name]
+        self._hooks.batch_end(loop=self._loop, batch=batch.data, output=output)
 
     # Updates. These are called for you with any optimizer that has `param_groups` and `step`.
 
     @guarded
     def clipping(self, gradients: Sequence[Any]) -> None:
         """Say that these gradients are about to be clipped."""
-        if (steps := self._steps) and self.in_batch and not self.evaluating:
-            joins = steps.is_open and len(self.updating_optimizers) > 1
-            step = self._loop.step + (not joins)
-            self._hook.clip_before(loop=self._loop, gradients=gradients, step=step)
+        if self._fit is not None and self.in_batch and not self.evaluating:
+            self._fit.clip(gradients)
 
     @guarded
     def update_start(self, optimizer: Any, overflow: Any = None, grad_scale: Any = 1.0) -> None:
         """Say that an optimizer is about to update. `overflow` is a flag still on its GPU."""
-        steps = self._steps
-        if steps is None or self.evaluating:
+        if self._fit is None or self.evaluating:
             return  # Adapting at test time is not a training step.
         if self._batch is None:
             self.batch_start(None)
             self._batch = _Batch(None, implicit=True)
-        if not steps.begun:
-            self._correct_start(steps)
-        steps.start_update(overflow, alone=len(self.updating_optimizers) == 1)
-        self.in_update, self.grad_scale = True, grad_scale
-        self._recorder.depend_on(steps.doubt)
-        try:
-            self._hook.optimizer_before(loop=self._loop, optimizer=optimizer)
-        finally:
-            self.grad_scale = 1.0
-            self._recorder.depend_on(None)
-
-    @guarded
-    def _correct_start(self, steps: Steps) -> None:
-        if self._start.guessed_from:
-            step = self._start.corrected(steps.batches + 1, self.updating_optimizers)
-            self._recorder.move_to(step)
-        elif self.exchange is not None and not distributed.is_lead():
-            self._recorder.move_to(self.exchange.lead_step() or 0)
+        self._fit.start_update(optimizer, overflow, grad_scale)
 
     @guarded
     def update_end(self, optimizer: Any, rates: Sequence[Any] | None = None) -> None:
         """Say that it has updated. `rates` are for an optimizer that chooses its own."""
-        steps = self._steps
-        if steps is None or not self.in_update:
-            return
-        self.in_update = False
-        steps.end_update()
-        self._recorder.depend_on(steps.doubt)
-        try:
-            self._hook.optimizer_after(loop=self._loop, optimizer=optimizer, rates=rates)
-        finally:
-            self._recorder.depend_on(None)
-        if self._batch is not None and self._batch.implicit:
-            self.batch_end()
+        if self._fit is not None and self._fit.in_update:
+            self._fit.end_update(optimizer, rates)
+            if self._batch is not None and self._batch.implicit:
+                self.batch_end()
 
     @guarded
     def update_skipped(self) -> None:
         """Say that this batch's gradients, and those accumulated before it, are thrown away."""
-        if self._steps is not None and not self.evaluating:
-            self._steps.skip()
+        if self._fit is not None and not self.evaluating:
+            self._fit.steps.skip()
 
     @guarded
     def discard_window(self) -> None:
         """Say that the gradients of the batches before this one were thrown away."""
-        if self._steps is not None:
-            self._steps.discard_window()
+        if self._fit is not None:
+            self._fit.steps.discard_window()
+
+
+def _failure(request: Request | None) -> FitFailed | None:
+    return FitFailed(request.reason) if request and request.failed else None

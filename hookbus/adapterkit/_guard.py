@@ -3,11 +3,16 @@
 Both decorators go on methods of an object that has `fault(where, error)`, as an adapter has.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from hookbus.patching import Around
+
+if TYPE_CHECKING:
+    from hookbus.adapterkit._adapter import Adapter
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -63,3 +68,13 @@ def guarded_around(method: Callable[..., Any]) -> Around:
             errors.clear()  # A cycle through its traceback would hold a failed batch's memory.
 
     return guard
+
+
+class Relay:
+    """Is a base for the objects whose guarded methods a trainer calls on an adapter's behalf."""
+
+    def __init__(self, loop: Adapter) -> None:
+        self.loop = loop
+
+    def fault(self, where: str, error: Exception) -> None:
+        self.loop.fault(where, error)

@@ -1,6 +1,7 @@
 """Notices a fit whose updates are being skipped, or are not seen at all."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ class Health:
 
     def __init__(self, notice: Callable[[str], None], step: Callable[[], int]) -> None:
         self._notice, self._step = notice, step
+        self.unannounced: deque[Any] = deque()
+        """The loss of each skipped step that plugins have yet to hear of. Any thread may add."""
         self._in_a_row = 0
         self._loss: Any = None
         self._reported = self._updated = False
@@ -26,6 +29,7 @@ class Health:
 
     def skipped(self, loss: Any) -> None:
         self._in_a_row, self._loss = self._in_a_row + 1, loss
+        self.unannounced.append(loss)
         diverged = type(loss) is float and not math.isfinite(loss)
         if self._in_a_row >= (self.MOST_BAD_SKIPS if diverged else self.MOST_SKIPS):
             self._report_skips()
@@ -54,5 +58,5 @@ class Health:
     def _report_idle(self) -> None:
         self._notice(
             "the optimizer never stepped, so no batch is logged. Is it the one that trains the "
-            "model?"
+            "model? An adapter must report one that is not torch's, with events.update_start."
         )

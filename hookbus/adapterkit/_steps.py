@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hookbus._session.history import Marker
-from hookbus._session.recorder import Doubt, Recorder
+from hookbus._session.history import PositionMarker
+from hookbus._session.recorder import Recorder, UnconfirmedStep
 from hookbus.adapterkit._health import Health
 from hookbus.adapterkit._means import Means
 from hookbus.adapterkit._outputs import LOSS_NAMES
@@ -23,7 +23,7 @@ class Steps:
     def __init__(
         self,
         recorder: Recorder,
-        marker: Marker,
+        marker: PositionMarker,
         health: Health,
         on_step: Callable[[Numbers], None],
     ) -> None:
@@ -32,7 +32,7 @@ class Steps:
         self.batches = 0
         self.applied = False
         """The open batch has made an update."""
-        self.doubt: Doubt | None = None
+        self.unconfirmed: UnconfirmedStep | None = None
         self._recorder, self._marker, self._health = recorder, marker, health
         self._on_step = on_step
         self._open = self._skipped = self._split = False
@@ -61,12 +61,10 @@ class Steps:
             self._numbers, self._split = later, True
         if not self._open:
             self._open, self.begun = True, self.begun + 1
-            self.doubt = None if overflow is None else Doubt(self._health.confirm)
-            self._recorder.begin_step(self.doubt)
-        if self.doubt is not None and overflow is not None:
-            self.doubt.overflows.append(HostCopy(overflow))
-        elif self.doubt is not None:
-            self.doubt.certain = True
+            self.unconfirmed = None if overflow is None else UnconfirmedStep(self._health.confirm)
+            self._recorder.begin_step(self.unconfirmed)
+        if self.unconfirmed is not None:
+            self.unconfirmed.add(None if overflow is None else HostCopy(overflow))
 
     def end_update(self) -> None:
         self.applied = self._open
@@ -106,27 +104,27 @@ class Steps:
 
     def _settle(self, position: int | None) -> None:
         """End the open step. `position` is None if its batch goes on."""
-        applied, doubt, recorder = self.applied, self.doubt, self._recorder
+        applied, unconfirmed, recorder = self.applied, self.unconfirmed, self._recorder
         self._open = self.applied = False
         try:
             numbers = self._take_numbers()
             if not applied:  # The optimizer raised.
-                if doubt is None:
+                if unconfirmed is None:
                     recorder.cancel_step()
                 return
             if self._waiting:
                 self._window.add(numbers)
                 numbers, self._waiting = self._window.take(), False
-            if doubt is None:
+            if unconfirmed is None:
                 self._health.confirm(False)
-            recorder.open_line(doubt)
+            recorder.open_line(unconfirmed)
             if position is not None:
                 self._mark(position)
             self._on_step(numbers)
         finally:
-            self.doubt = None
-            if doubt is not None:
-                doubt.complete = True
+            self.unconfirmed = None
+            if unconfirmed is not None:
+                unconfirmed.close()
             recorder.close_line()
 
     def _mark(self, position: int) -> None:

@@ -77,8 +77,8 @@ class UpdateWatcher:
         for optimizer in self.optimizers.current:
             if torch_private.calls_step_hooks(optimizer):
                 # Added last, so that they see what the user's own hooks have done.
-                self._hooks.callback(optimizer.register_step_pre_hook(self._before).remove)
-                self._hooks.callback(optimizer.register_step_post_hook(self._after).remove)
+                self._hooks.callback(optimizer.register_step_pre_hook(self.before_step).remove)
+                self._hooks.callback(optimizer.register_step_post_hook(self.after_step).remove)
             elif hasattr(optimizer, "param_groups") and hasattr(optimizer, "step"):
                 patch(self._hooks, optimizer, "step", _StepWithHooks(self, optimizer).step)
             else:
@@ -145,7 +145,7 @@ class UpdateWatcher:
     # Called for the watched optimizers.
 
     @guarded
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._depth += 1
         if self._depth > 1:
             self._readers[id(optimizer)].parent_called()
@@ -192,12 +192,15 @@ class UpdateWatcher:
         self.saw_declared = self.saw_declared or self.optimizers.is_declared(optimizer)
         self._readers[id(optimizer)].start()
 
+    def is_training_with(self, optimizer: Any) -> bool:
+        return self._events.in_batch and optimizer in self.optimizers
+
     def _is_another_runs(self, optimizer: Any) -> bool:
         others = (w for w in torch_private.listeners if isinstance(w, UpdateWatcher))
-        return any(w._events.in_batch and optimizer in w.optimizers for w in others)
+        return any(other.is_training_with(optimizer) for other in others)
 
     @guarded
-    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0 and self._updating:
             self._updating = False
@@ -216,10 +219,10 @@ class _StepWithHooks:
     @guarded_around
     def step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         optimizer = self._optimizer
-        if changed := self._watcher._before(optimizer, (optimizer, *args), kwargs):
+        if changed := self._watcher.before_step(optimizer, (optimizer, *args), kwargs):
             args, kwargs = changed[0][1:], changed[1]
         result = step(*args, **kwargs)
-        self._watcher._after(optimizer, args, kwargs)
+        self._watcher.after_step(optimizer, args, kwargs)
         return result
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from hookbus.adapterkit._adapter import Adapter
+from hookbus.adapterkit import Adapter, RateSearch
 from hookbus.errors import SetupError
 from hookbus.hookspecs import hookimpl
 from hookbus.lr.feed import Feed
@@ -31,13 +31,19 @@ class Plan(Protocol):
 
 class Driver:
     def __init__(
-        self, plan: Plan, run_length: int | None, undo: Snapshot, tick: Callable[[], object]
+        self,
+        plan: Plan,
+        search: RateSearch,
+        run_length: int | None,
+        undo: Snapshot,
+        tick: Callable[[], object],
     ) -> None:
         self.verdict: Verdict | None = None
         self.rates: list[float] = []
         self.losses: list[float] = []
         self.peaks: list[float] = []
         self._plan, self._run_length, self._undo, self._tick = plan, run_length, undo, tick
+        self._search = search
         self._feeds: list[Feed] = []
         self._slots: dict[str, Snapshot] = {}
         self._method: Method | None = None
@@ -62,13 +68,14 @@ class Driver:
         if self.verdict is not None:
             return
         if self._method is None:
-            self.peaks = loop.peak_rates()
+            self.peaks = self._search.peak_rates(loop)
+            self._search.stop_schedules(loop)
             self._method = self._plan.start(self._setting(loop), self.peaks)
             self._advance(loop, None)
         if self.verdict is None and not self._batches:
             if self._to_save is not None:
                 self._slots.pop(self._to_save, None)
-                self._slots[self._to_save] = loop.snapshot()
+                self._slots[self._to_save] = self._search.snapshot(loop)
             if self._update.restore is not None:
                 self._slots[self._update.restore].restore()
             self._to_save = self._update.save
@@ -104,7 +111,7 @@ class Driver:
 
     def _report(self, loop: Adapter, loss: float) -> None:
         # Every rank sees the same losses, so all take the same path and stop together.
-        loss = distributed.mean_over_ranks(loss, next(loop.model.parameters()).device)
+        loss = distributed.mean_over_ranks(loss, _device(loop))
         self.rates.append(self._update.rate)
         self.losses.append(loss)
         self._batches = 0
@@ -127,12 +134,16 @@ class Driver:
         lengths = [feed.epoch_length for feed in self._feeds if feed.epoch_length]
         epoch_length = math.ceil(max(lengths) / loop.accumulation()) if lengths else None
         if distributed.process_group():
-            device = next(loop.model.parameters()).device
+            device = _device(loop)
             epoch_length = round(distributed.mean_over_ranks(epoch_length or 0, device)) or None
         settings = loop.hyperparameters(loop.optimizers[0])[0]
         return Setting(
             budget=self._plan.budget,
-            run_length=self._run_length or loop.planned_updates(epoch_length),
+            run_length=self._run_length or self._search.planned_updates(epoch_length),
             epoch_length=epoch_length,
             adaptive=any(name in settings for name in ("eps", "beta2")),
         )
+
+
+def _device(loop: Adapter) -> Any:
+    return next((getattr(each, "device", None) for _, each in loop.named_parameters()), None)

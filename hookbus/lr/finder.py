@@ -4,10 +4,11 @@ import inspect
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from hookbus._discovery import entry_points as discovery
-from hookbus.adapterkit._adapter import Adapter, attached_to
-from hookbus.bus import Bus
-from hookbus.errors import SetupError, expect, expect_count
+from hookbus.adapterkit import RateSearch
+from hookbus.adapterkit._attachment import attachment_of
+from hookbus.bus import Bus, adapter_class, silent_bus
+from hookbus.errors import SetupError, check_options, expect, expect_count
+from hookbus.loop import MakeFeed
 from hookbus.lr.driver import Driver
 from hookbus.lr.plans import Search, Sweep
 from hookbus.lr.result import LRResult
@@ -40,28 +41,33 @@ def find_lr(
     plan = _plan(method, options)
     if run_length is not None:
         expect_count("run_length", run_length)
-    cls, wrapped = discovery.adapter_for(trainer), attached_to(trainer)
-    wrap_options = {**(wrapped.options if wrapped else {}), **_take(options, cls)}
-    discovery.check_options("find_lr", cls, wrap_options, trainer)
-    loop: Adapter = cls(trainer, **wrap_options)
-    also_known = [*inspect.signature(Sweep).parameters, "budget", "method", "run_length"]
-    discovery.check_options(
-        "find_lr", loop.run_quietly, options, None, None, *fit_args, also_known=also_known
+    attachment = attachment_of(trainer)
+    wrapped = attachment.loop if attachment else None
+    cls = adapter_class(
+        trainer, options.pop("adapter", None) or (type(wrapped) if wrapped else None)
     )
+    wrap_options = {**(wrapped.options if wrapped else {}), **_take(options, cls)}
+    check_options("find_lr", cls, wrap_options, trainer)
+    loop = cls(trainer, **wrap_options)
+    own = loop.rate_search()
+    search = own or _QuietRun(loop)
+    known = [*inspect.signature(Sweep).parameters, "budget", "method", "run_length"]
+    run = own.run if own else loop.run_quietly
+    check_options("find_lr", run, options, None, None, *fit_args, also_known=known)
     from tqdm.auto import tqdm
 
     with ExitStack() as stack:
-        if wrapped is not None:
-            stack.enter_context(wrapped.suspended())
+        if attachment is not None:
+            stack.enter_context(attachment.suspended())
         undo = Snapshot()
         stack.callback(undo.restore)
         hidden = not (progress and distributed.is_lead())
         bar = tqdm(total=plan.budget, desc="find_lr", leave=False, disable=hidden)
-        driver = Driver(plan, run_length, undo, stack.enter_context(bar).update)
+        driver = Driver(plan, search, run_length, undo, stack.enter_context(bar).update)
         stack.callback(driver.close)
-        loop.bus = Bus.silent([driver])
+        loop.bind(silent_bus([driver]), wrap_options)
         with loop.events.ending_fit():
-            loop.run_quietly(driver.feed, undo, *fit_args, **options)
+            search.run(driver.feed, undo, *fit_args, **options)
     if driver.verdict is None:
         raise SetupError(
             f"The trainer stopped after {len(driver.losses)} updates, before find_lr had finished."
@@ -76,12 +82,19 @@ def find_lr(
         plan.schedule,
         {"lr": driver.rates, "loss": losses, "raw_loss": driver.losses},
         verdict.curves,
-        lambda rates: loop.apply_rates(rates, peaks),
+        lambda rates: search.apply_rates(rates, peaks),
     )
     if wrapped is not None:
-        with wrapped.guarded("logging the rate search"):
+        with wrapped.guarding("log_search"):
             _log(wrapped.bus, result)
     return result
+
+
+class _QuietRun(RateSearch):
+    """Searches with an adapter that implements only `run_quietly`."""
+
+    def run(self, feed: MakeFeed, undo: Snapshot, /, *args: Any, **kwargs: Any) -> None:
+        self.loop.run_quietly(feed, undo, *args, **kwargs)
 
 
 def _take(options: dict[str, Any], function: Any) -> dict[str, Any]:

@@ -71,10 +71,10 @@ class LRResult:
                 ax.axvspan(*self.plausible, color="crimson", alpha=0.07, linewidth=0)
             label = f"suggestion {self.suggestion:.2g}, in its plausible range"
             ax.axvline(self.suggestion, color="crimson", linestyle="--", label=label)
-        plots.style(ax, "learning rate", "training loss")
+        plots.style_axes(ax, "learning rate", "training loss")
         ax.set_title(self.reason, fontsize="small", wrap=True, parse_math=False)
         if ax.get_lines():
-            plots.legend(ax)
+            plots.add_legend(ax)
         return ax
 
     def figure(self) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hookbus._journal.lines import Writer
+from hookbus._text.messages import valid_text
 from hookbus.records import Record
-from hookbus.sinkkit._names import valid_text
 from hookbus.torchkit._tensors import Pending, is_tensor
 
 

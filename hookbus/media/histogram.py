@@ -35,8 +35,8 @@ class Histogram(Media):
         expect("counts", counts, 1 <= len(counts) <= MOST_BINS, f"1 to {MOST_BINS} numbers")
         valid = -sys.float_info.max <= low < high <= sys.float_info.max
         expect("low and high", (low, high), valid, "finite and rising")
-        histogram._values = None
-        histogram._counted = (float(low), float(high), counts, int(nonfinite))
+        counted = (float(low), float(high), counts, int(nonfinite))
+        vars(histogram).update(_values=None, _counted=counted)
         return histogram
 
     def record(self, name: str, step: int, time: float, writer: Writer) -> records.Histogram:

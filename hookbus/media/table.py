@@ -7,9 +7,9 @@ from typing import Any
 
 from hookbus import records
 from hookbus._journal.lines import Writer
+from hookbus._text.messages import valid_text
 from hookbus.media.base import Media
 from hookbus.media.image import Image
-from hookbus.sinkkit._names import valid_text
 from hookbus.torchkit._tensors import HostCopy, is_remote
 
 MOST_ROWS = 200_000

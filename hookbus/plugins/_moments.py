@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookbus.media.histogram import bin_range, count_bins
-from hookbus.torchkit._tensors import is_remote
+from hookbus.media import bin_range, count_bins
+from hookbus.torchkit import is_remote
 
 SAMPLE = 2**15
 """Values that a larger tensor's histogram is drawn from."""
@@ -94,7 +94,7 @@ def _on_host(chunk: NDArray[Any], factor: float) -> tuple[float, ...]:
     mean = float(values.sum()) / values.size
     squares = float(values @ values)
     spread = squares - mean * mean * values.size
-    if spread < squares * 1e-4:  # Too much has cancelled.
+    if spread < squares * 1e-4:  # The subtraction has lost too many digits.
         values -= mean
         spread = float(values @ values)
     return values.size, low / factor, high / factor, size / factor, mean, spread

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from hookbus.media import Table, Text
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus.torchkit import Snapshot
 
 
 def summary(model: Any) -> Table:

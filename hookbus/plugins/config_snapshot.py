@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hookbus._text.masking import mask, secrets_in
 from hookbus.errors import expect
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
+from hookbus.media import mask_text
 
 LARGEST_FILE = 2 * 2**20
 MOST_FILES = 1000
@@ -42,9 +42,9 @@ class ConfigSnapshot:
 
     @hookimpl
     def fit_start(self, loop: Loop) -> None:
-        if self._done_for == loop.bus.id or loop.bus.session.recorder.writer is None:
+        if self._done_for == loop.bus.id or not loop.is_writer:
             return
-        self._done_for, known, left_out = loop.bus.id, secrets_in(), []
+        self._done_for, left_out = loop.bus.id, []
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "config")
             folder.mkdir()
@@ -60,7 +60,7 @@ class ConfigSnapshot:
                     left_out.append(f"{source} ({error})")
                     continue
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(mask(text, known).encode())
+                (folder / name).write_bytes(mask_text(text).encode())
             (folder / "hookbus-packages.txt").write_text(_packages(), encoding="utf-8")
             loop.bus.log_artifact(folder, type="config")
         environment = {"python": platform.python_version(), "command": shlex.join(sys.argv)}

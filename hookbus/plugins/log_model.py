@@ -1,20 +1,17 @@
 """Logs the trained model, and on request each checkpoint."""
 
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from hookbus import records
-from hookbus._journal.lines import Writer
+from hookbus import records, torchkit
 from hookbus.errors import expect_text
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.torchkit import _model_file as model_file
-from hookbus.torchkit._snapshot import Snapshot
-from hookbus.torchkit._tensors import is_sharded, is_tensor
+from hookbus.torchkit import Snapshot, is_sharded, is_tensor
+
+_WEIGHTS = "weights.pth"
 
 
 class LogModel:
@@ -46,9 +43,9 @@ class LogModel:
     def fit_end(self, loop: Loop, error: BaseException | None) -> None:
         if self._checkpoints:
             self._log_checkpoints(loop)
-        if error is not None or loop.bus.session.recorder.writer is None:
+        if error is not None or not loop.is_writer:
             return
-        if any(map(is_sharded, loop.model.parameters())):
+        if any(is_sharded(parameter) for _, parameter in loop.named_parameters()):
             raise ValueError("A sharded model cannot be saved by one rank. Use checkpoints=True.")
         with _ready_to_save(loop) as is_best:
             aliases = ("latest", "best") if is_best else ("latest",)
@@ -56,10 +53,12 @@ class LogModel:
                 self._log_whole(loop, aliases)
             except Exception as error:  # Any attribute of any layer may refuse to be pickled.
                 name = f"{self._name}-weights"
-                loop.bus.log_files(
-                    lambda writer: _save_weights(loop.model, writer),
+                loop.log_files(
+                    lambda folder: sys.modules["torch"].save(
+                        loop.model.state_dict(), folder / _WEIGHTS
+                    ),
                     lambda path, step, time: records.Artifact(
-                        name, path, "model-weights", aliases, step=step, time=time
+                        name, path / _WEIGHTS, "model-weights", aliases, step=step, time=time
                     ),
                 )
                 loop.notice(
@@ -69,10 +68,10 @@ class LogModel:
                 )
 
     def _log_whole(self, loop: Loop, aliases: tuple[str, ...]) -> None:
-        packages = model_file.packages_of(loop.model) | {"cloudpickle", *loop.export_packages}
-        versions = model_file.requirements(packages)
-        loop.bus.log_files(
-            lambda writer: _save_whole(loop, writer),
+        packages = torchkit.packages_of(loop.model) | {"cloudpickle", *loop.export_packages}
+        versions = torchkit.requirements_of(packages)
+        loop.log_files(
+            lambda folder: _save_whole(loop, folder),
             lambda path, step, time: records.Model(
                 self._name, path, versions, aliases, self._registered_name, step=step, time=time
             ),
@@ -106,10 +105,7 @@ def _ready_to_save(loop: Loop) -> Iterator[bool]:
         is_best = _load_best(loop, restore)
         model.eval()
         for module in model.modules():
-            # Mixed precision and compilation put wrappers here that belong to this process.
-            if hasattr(vars(module).get("forward"), "__wrapped__"):
-                del vars(module)["forward"]
-                vars(module).pop("_original_forward", None)
+            torchkit.remove_forward_wrappers(module)
         yield is_best
 
 
@@ -142,21 +138,9 @@ def _load_best(loop: Loop, restore: ExitStack) -> bool:
     return True
 
 
-@contextmanager
-def _new_folder(writer: Writer) -> Iterator[Path]:
-    """Yield a folder in the run, which is gone again if it could not be filled."""
-    folder = writer.folder / writer.new_file()
-    folder.mkdir()
-    try:
-        yield folder
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-
-
-def _save_whole(loop: Loop, writer: Writer) -> Path:
-    with _new_folder(writer) as folder, model_file.own_code_by_value(loop.model):
-        model_file.save(loop.model, folder / "model.pth")
+def _save_whole(loop: Loop, folder: Path) -> None:
+    with torchkit.own_code_by_value(loop.model):
+        torchkit.save_pickled(loop.model, folder / "model.pth")
         try:
             loop.export(folder)
         except Exception as error:
@@ -167,10 +151,3 @@ def _save_whole(loop: Loop, writer: Writer) -> Path:
                 f"the model is logged without what {loop.framework} adds for prediction. "
                 f"{type(error).__name__}: {error}",
             )
-    return folder.relative_to(writer.folder)
-
-
-def _save_weights(model: Any, writer: Writer) -> Path:
-    with _new_folder(writer) as folder:
-        sys.modules["torch"].save(model.state_dict(), folder / "weights.pth")
-    return folder.relative_to(writer.folder) / "weights.pth"

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hookbus._session.metric_names import LOSS, without_phase
+from hookbus.adapterkit import split_phase
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
+
+LOSS = "train/loss"
 
 
 class Metrics:
@@ -18,7 +20,10 @@ class Metrics:
     def step_end(self, loop: Loop, values: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
         if not self._seen.issuperset(metrics):
             for name, canonical in zip(metrics, values, strict=False):
-                if name not in self._seen and without_phase("train", name) == "loss":
+                if name not in self._seen and split_phase(name) in (
+                    (None, "loss"),
+                    ("train", "loss"),
+                ):
                     self._echoes.add(canonical)
             self._seen.update(metrics)
         loop.log_gathered("the loss", {**values, "epoch": float(loop.epoch)}, self._finish_step)

@@ -9,8 +9,7 @@ from hookbus.errors import SetupError, expect, expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
 from hookbus.media import Image, Table
-from hookbus.torchkit._snapshot import RandomState
-from hookbus.torchkit._tensors import is_sharded, is_tensor
+from hookbus.torchkit import RandomState, has_forward, is_sharded, is_tensor
 
 Examples = tuple[Any, Any, Any]
 """Inputs, predictions and ground truths, each with one item for each sample."""
@@ -53,7 +52,7 @@ class Predictions:
         wanted = self._n - len(rows)
         if wanted <= 0 or batch is None or not (loop.evaluating or self._train):
             return
-        if loop.bus.session.recorder.writer is None:
+        if not loop.is_writer:
             return
         extract = self._extract
         examples = extract(batch, output) if extract else _examples(loop, batch, output, wanted)
@@ -157,8 +156,7 @@ def _predict(model: Any, inputs: Any, count: int) -> Any:
     """An extra forward pass that leaves the modes, batch-norm statistics and RNGs alone."""
     torch = sys.modules["torch"]
     weight = next(model.parameters())
-    has_forward = "_forward_unimplemented" not in getattr(model.forward, "__name__", "")
-    if is_sharded(weight) or not has_forward:
+    if is_sharded(weight) or not has_forward(model):
         raise SetupError(
             "Predictions cannot run this model itself. Return predictions and ground_truths "
             "from the step, or pass extract=."

@@ -8,10 +8,8 @@ from typing import Any
 from hookbus.errors import FitRetried
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.media import Image, plots
-from hookbus.media.thinning import thin
-from hookbus.torchkit._models import named_parameters
-from hookbus.torchkit._tensors import is_tensor
+from hookbus.media import Image, add_legend, new_figure, style_axes, thin
+from hookbus.torchkit import is_tensor
 
 _EVERY_STEP = ("lr", "momentum", "weight_decay")
 _RATE = "optim/lr"
@@ -67,7 +65,10 @@ class Schedule:
         self._reset()
         schedulers = loop.schedulers()
         driven = {name for names in schedulers.values() for name in names}
-        sizes = [(p.numel(), p.requires_grad) for _, p in named_parameters(loop.model)]
+        sizes = [
+            (math.prod(p.shape), getattr(p, "requires_grad", getattr(p, "trainable", True)))
+            for _, p in loop.named_parameters()
+        ]
         self._kinds = set(map(type, loop.updating_optimizers))
         self._params = {
             "framework": loop.framework,
@@ -93,6 +94,11 @@ class Schedule:
         current = loop.hyperparameters(optimizer)
         if loop.updating_optimizers != self._optimizers:
             self._optimizers, self._groups = list(loop.updating_optimizers), {}
+        if not current:
+            name = type(optimizer).__name__
+            loop.notice(
+                "Schedule", f"{name} has no rates to log. Its adapter needs `hyperparameters`."
+            )
         groups = self._groups.get(id(optimizer), ())
         if len(groups) != len(current):
             groups = self._regroup(loop, optimizer)
@@ -161,7 +167,7 @@ class Schedule:
             self._traces[key].add(step, float(value))
         return used
 
-    @hookimpl
+    @hookimpl(tryfirst=True)  # Ahead of plugins that upload a model, which takes long.
     def fit_end(self, loop: Loop, error: BaseException | None) -> None:
         if self._params_are_due and not isinstance(error, FitRetried):
             self._log_first_params(loop)
@@ -208,11 +214,11 @@ def _log_params(loop: Loop, params: dict[str, Any]) -> None:
 
 
 def _plot(setting: str, traces: list[_Trace]) -> Any:
-    figure = plots.new_figure()
+    figure = new_figure()
     axes = figure.subplots()
     for trace in traces:
         axes.plot(trace.steps, trace.values, label=trace.group.lstrip("/") or setting)
-    plots.style(axes, "step", setting)
+    style_axes(axes, "step", setting)
     if 1 < len(traces) <= 10:
-        plots.legend(axes)
+        add_legend(axes)
     return figure

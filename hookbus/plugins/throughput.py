@@ -7,8 +7,7 @@ from typing import Any
 from hookbus.errors import expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.torchkit._batches import batch_size
-from hookbus.torchkit._ranks import world_size
+from hookbus.torchkit import batch_size, world_size
 
 
 class Throughput:
@@ -79,7 +78,6 @@ def _peak_memory() -> dict[str, float]:
 
     unit = 2**20 if sys.platform == "darwin" else 2**10
     peaks = {"memory/peak_host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized():
+    if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
         peaks["memory/peak_gpu_mib"] = cuda.max_memory_allocated() / 2**20
     return peaks

@@ -11,20 +11,17 @@ import numpy as np
 from hookbus.errors import expect, expect_count
 from hookbus.hookspecs import hookimpl
 from hookbus.loop import Loop
-from hookbus.media import Histogram
-from hookbus.media.histogram import MOST_BINS
+from hookbus.media import MOST_BINS, Histogram
 from hookbus.plugins import _moments as moments
 from hookbus.plugins._structure import graph, summary
-from hookbus.torchkit._models import named_parameters
-from hookbus.torchkit._ranks import is_lead, world_size
-from hookbus.torchkit._tensors import is_sharded, is_tensor
+from hookbus.torchkit import is_lead, is_sharded, is_tensor, world_size
 
 
 class Watch:
-    """Looks at the model just before every `every`-th update, and does nothing in between.
+    """Measures the model just before every `every`-th update, and does nothing in between.
 
     Args:
-        every: Steps between two looks.
+        every: Steps between two measurements.
         log: Which tensors get their own statistics. `grad/norm` is always logged.
         include: Globs for parameter names, or a function of the name. The default is all.
         bins: Bins in a histogram, or 0 for none.
@@ -54,7 +51,7 @@ class Watch:
         expect("include", include, valid, "a glob, a list of globs or a function")
         self._every, self._bins, self._summary, self._graph = every, bins, summary, graph
         self._kinds = ("weights", "gradients") if log == "both" else (log,)
-        self._look: _Look | None = None
+        self._taken: _Measurements | None = None
 
     @hookimpl
     def fit_start(self, loop: Loop) -> None:
@@ -62,7 +59,7 @@ class Watch:
             loop.bus.log({"model/summary": summary(loop.model)})
         if self._graph and is_lead():
             loop.bus.log({"model/graph": graph(loop.model)})
-        names = [name for name, _ in named_parameters(loop.model)]
+        names = [name for name, _ in loop.named_parameters()]
         if names and not any(map(self._included, names)):
             raise ValueError(
                 f"include={self._include!r} matches none of {', '.join(names[:5])}, ..."
@@ -73,47 +70,47 @@ class Watch:
         if step % self._every:
             return
         clipped, lead = set(map(id, gradients)), is_lead()
-        for name, parameter in named_parameters(loop.model):
+        for name, parameter in loop.named_parameters():
             if id(parameter.grad) in clipped and (lead or is_sharded(parameter)):
-                self._look = self._look or _Look(self._bins)
-                self._look.add_unclipped(name, parameter.grad)
+                self._taken = self._taken or _Measurements(self._bins)
+                self._taken.add_unclipped(name, parameter.grad)
 
     @hookimpl
     def batch_end(self, loop: Loop) -> None:
-        if self._look is not None and not loop.evaluating:
-            self._look = None  # No update came of it.
+        if self._taken is not None and not loop.evaluating:
+            self._taken = None  # No update came of it.
 
     @hookimpl
     def optimizer_before(self, loop: Loop, optimizer: Any) -> None:
         if loop.step % self._every:
             return
-        look = self._look = self._look or _Look(self._bins)
+        taken = self._taken = self._taken or _Measurements(self._bins)
         owned = {id(p) for group in optimizer.param_groups for p in group["params"]}
         lead = is_lead()
-        for name, parameter in named_parameters(loop.model):
+        for name, parameter in loop.named_parameters():
             if not (lead or is_sharded(parameter)):
                 continue
             included = self._included(name)
-            if included and "weights" in self._kinds and f"weights/{name}" not in look.sizes:
-                look.add(f"weights/{name}", parameter, 1.0, shown=True)
+            if included and "weights" in self._kinds and f"weights/{name}" not in taken.sizes:
+                taken.add(f"weights/{name}", parameter, 1.0, shown=True)
             if id(parameter) in owned and parameter.grad is not None:
                 shown = included and "gradients" in self._kinds
-                look.add_gradient(name, parameter.grad, loop.grad_scale, shown)
+                taken.add_gradient(name, parameter.grad, loop.grad_scale, shown)
 
     @hookimpl
     def step_end(self, loop: Loop) -> None:
-        if (look := self._look) is None:
+        if (taken := self._taken) is None:
             return
-        self._look = None
-        if look.sharded:
+        self._taken = None
+        if taken.sharded:
             size = world_size()
             loop.log_gathered(
                 "the shards of Watch",
-                look.pending,
-                lambda ranks, _: look.finish(ranks, complete=len(ranks) == size),
+                taken.pending,
+                lambda ranks, _: taken.finish(ranks, complete=len(ranks) == size),
             )
         else:
-            loop.log_later(look.pending, lambda own, _: look.finish([own], complete=True))
+            loop.log_later(taken.pending, lambda own, _: taken.finish([own], complete=True))
 
     def _included(self, name: str) -> bool:
         if callable(self._include):
@@ -121,8 +118,8 @@ class Watch:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._include)
 
 
-class _Look:
-    """One step's statistics. Those of a whole tensor on the host are finished at once."""
+class _Measurements:
+    """Holds one step's statistics. Those of a whole tensor on the host are finished at once."""
 
     def __init__(self, bins: int) -> None:
         self.sizes: dict[str, int] = {}

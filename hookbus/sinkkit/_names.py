@@ -13,7 +13,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:10]
 
 
-def fit_name(name: str, *, forbidden: str, limit: int) -> str:
+def sanitize_name(name: str, *, forbidden: str, limit: int) -> str:
     """The name itself if it is allowed, or else a readable stand-in that ends in its digest.
 
     `forbidden` is a regular expression, and `limit` counts UTF-8 bytes. A name that already
@@ -27,7 +27,9 @@ def fit_name(name: str, *, forbidden: str, limit: int) -> str:
 
 def path_name(name: str) -> str:
     """A relative path of at most 120 bytes that cannot leave its folder. Slashes nest."""
-    return fit_name(name, forbidden=r"[^\w\-. /]|^/|/\Z|/(?=/)|(?<![^/])\.|\.(?=\.)", limit=120)
+    return sanitize_name(
+        name, forbidden=r"[^\w\-. /]|^/|/\Z|/(?=/)|(?<![^/])\.|\.(?=\.)", limit=120
+    )
 
 
 def shorten(text: str, limit: int) -> str:
@@ -38,7 +40,7 @@ def shorten(text: str, limit: int) -> str:
     return text[: limit - len(note)] + note
 
 
-def unclaimed(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+def new_params(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """The items of `new` that are news. A changed value of `key` becomes `key.v2`, and so on."""
     fresh: dict[str, Any] = {}
     for key, value in new.items():
@@ -53,8 +55,3 @@ def unclaimed(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any
         ):  # 1 and True differ.
             fresh[name] = value
     return fresh
-
-
-def valid_text(text: str) -> str:
-    """Spell out lone surrogates, as file names may hold, because UTF-8 cannot."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

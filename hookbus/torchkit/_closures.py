@@ -3,11 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hookbus.torchkit._models import unwrap_model
 from hookbus.torchkit._optimizers import unwrap_optimizer
+
+_SCALER_DEPTH = 3
 
 
 def reachable(function: Callable[..., Any]) -> dict[str, Any]:
@@ -39,11 +41,16 @@ def trainable_state(function: Callable[..., Any]) -> list[Any]:
         torch.amp.GradScaler,
     )
     values = list(reachable(function).values())
-    # Accelerate and Fabric keep the scaler for the user.
-    values += [v.scaler for v in values if type(v).__name__ == "Accelerator"]
-    values += [
-        getattr(v.strategy.precision, "scaler", None)
-        for v in values
-        if type(v).__name__ == "Fabric"
-    ]
-    return [unwrap_optimizer(unwrap_model(v)) for v in values if isinstance(v, kinds)]
+    found = [unwrap_optimizer(unwrap_model(v)) for v in values if isinstance(v, kinds)]
+    others = (value for value in values if not isinstance(value, kinds))
+    return [*found, *(scaler for value in others for scaler in _scalers_in(value, _SCALER_DEPTH))]
+
+
+def _scalers_in(value: Any, depth: int) -> Iterator[Any]:
+    """Find the loss scalers that a library's helper object keeps for the user."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.amp.GradScaler):
+        yield value
+    elif depth and not (inspect.ismodule(value) or inspect.isclass(value)):
+        for attribute in list(getattr(value, "__dict__", {}).values()):
+            yield from _scalers_in(attribute, depth - 1)

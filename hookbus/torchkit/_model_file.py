@@ -29,7 +29,8 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def save(value: Any, path: Path) -> None:
+def save_pickled(value: Any, path: Path) -> None:
+    """Do as `torch.save` does, also with local classes and with modules that refuse it."""
     pickler = types.SimpleNamespace(Pickler=_Pickler, __name__="cloudpickle")
     sys.modules["torch"].save(value, path, pickle_module=pickler)
 
@@ -49,6 +50,7 @@ def own_code_by_value(model: Any) -> Iterator[None]:
 
 
 def packages_of(model: Any) -> set[str]:
+    """Return the top-level packages that the classes of a model's layers come from."""
     classes = {cls for layer in model.modules() for cls in type(layer).__mro__}
     names = {cls.__module__.partition(".")[0] for cls in classes}
     return names.intersection(sys.modules) - {"__main__", "builtins"}
@@ -75,7 +77,7 @@ def _installed_in(folder: Path) -> set[str]:
     return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
-def requirements(packages: set[str]) -> dict[str, str]:
+def requirements_of(packages: set[str]) -> dict[str, str]:
     """Return the version of each distribution that provides one of these packages."""
     versions, providers = {}, functools.cache(importlib.metadata.packages_distributions)
     for package in sorted(packages - sys.stdlib_module_names):

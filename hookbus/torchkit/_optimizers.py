@@ -7,6 +7,7 @@ from typing import Any
 
 from hookbus.errors import SetupError, expect
 from hookbus.torchkit._own_rates import ignores_its_rate
+from hookbus.torchkit._private import SCHEDULER_RATES
 from hookbus.torchkit._tensors import is_tensor
 
 _SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr")
@@ -16,10 +17,10 @@ _NOT_SETTINGS = frozenset(
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """The optimizer that really steps, inside the wrappers of Accelerate, Fabric and Lightning."""
-    while type(optimizer).__name__.startswith(("Accelerated", "Fabric", "Lightning")) and (
-        inner := getattr(optimizer, "optimizer", None)
-    ):
+    """Return the optimizer behind any proxies, which have no state of their own."""
+    while is_optimizer(inner := getattr(optimizer, "optimizer", None)) and inner is not optimizer:
+        if getattr(optimizer, "state", None) is not getattr(inner, "state", optimizer):
+            break
         optimizer = inner
     return optimizer
 
@@ -63,8 +64,9 @@ def counted_updates(optimizers: Sequence[Any]) -> int:
 
 
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
+    """Return each group's settings, with Adam's first beta as its momentum."""
     groups = []
-    for group in optimizer.param_groups:
+    for group in getattr(optimizer, "param_groups", ()):
         settings = group.copy()
         for name in _NOT_SETTINGS.intersection(group):
             del settings[name]
@@ -77,6 +79,8 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
 
 def find_schedulers(optimizers: Sequence[Any]) -> list[Any]:
     """Return torch's schedulers of these optimizers."""
+    if "torch" not in sys.modules:
+        return []
     base = sys.modules["torch"].optim.lr_scheduler.LRScheduler
     return [each for each in any_schedulers(optimizers) if isinstance(each, base)]
 
@@ -127,7 +131,7 @@ def set_rates(optimizers: Sequence[Any], rates: Sequence[float]) -> None:
             group["lr"] = rate
 
 
-def rescale(optimizers: Sequence[Any], rates: Sequence[float]) -> None:
+def rescale_rates(optimizers: Sequence[Any], rates: Sequence[float]) -> None:
     """Move each group's whole schedule so that it peaks at its rate.
 
     Most schedulers recompute the rate from a copy of their own, so all copies must move.
@@ -141,7 +145,7 @@ def rescale(optimizers: Sequence[Any], rates: Sequence[float]) -> None:
             for key in group.keys() & {"lr", *_SCHEDULE_KEYS}:
                 group[key] = _moved(group[key], peak, rate)
             for scheduler in schedulers:
-                for name in vars(scheduler).keys() & {"base_lrs", "max_lrs", "_last_lr"}:
+                for name in vars(scheduler).keys() & SCHEDULER_RATES:
                     values = list(getattr(scheduler, name))
                     values[index] = _moved(values[index], peak, rate)
                     setattr(scheduler, name, values)

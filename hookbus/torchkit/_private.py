@@ -1,6 +1,7 @@
 """Every use of torch's private API, and of its process-wide hooks."""
 
 import copy
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -93,3 +94,35 @@ def loader_with_own_workers(loader: Any) -> Any:
         loader = copy.copy(loader)
         loader._iterator = None
     return loader
+
+
+def uncompiled(model: Any) -> Any:
+    """Return the module inside `torch.compile`'s wrapper, or None if this is no such wrapper."""
+    return vars(model).get("_modules", {}).get("_orig_mod")
+
+
+def without_wrapper_prefixes(name: str) -> str:
+    """Remove from a parameter's name what compilation, checkpointing and FSDP add to it."""
+    return _PREFIXES.sub("", name)
+
+
+def has_forward(model: Any) -> bool:
+    """Say whether a module's class, or anything else, has given it a `forward`."""
+    return getattr(model.forward, "__name__", "") != "_forward_unimplemented"
+
+
+def remove_forward_wrappers(module: Any) -> None:
+    """Remove what mixed precision and compilation put around one module's `forward`."""
+    if hasattr(vars(module).get("forward"), "__wrapped__"):
+        del vars(module)["forward"]
+        vars(module).pop("_original_forward", None)  # Accelerate's copy.
+
+
+def holds_hooks(attribute: str, value: object) -> bool:
+    """Say whether this attribute of a module or optimizer is one of its tables of hooks."""
+    return "_hooks" in attribute and isinstance(value, dict)
+
+
+SCHEDULER_RATES = frozenset({"base_lrs", "max_lrs", "_last_lr"})
+"""The attributes in which torch's schedulers keep a rate for each group."""
+_PREFIXES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

@@ -4,12 +4,14 @@ import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from hookbus.errors import SetupError
+from hookbus.torchkit._private import holds_hooks
 from hookbus.torchkit._tensors import is_sharded, is_tensor
 
 Restore = Callable[[], Any]
@@ -22,25 +24,27 @@ class RandomState:
     """The global generators of Python, NumPy and torch, and of the GPU in use."""
 
     def __init__(self) -> None:
-        torch = sys.modules["torch"]
         self._python, self._numpy = random.getstate(), np.random.get_state()
-        self._torch = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._torch: Any = None
+        self._cuda: list[Any] = []
+        if torch := sys.modules.get("torch"):
+            self._torch = torch.get_rng_state()
+            self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def restore(self) -> None:
-        torch = sys.modules["torch"]
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
+        if self._torch is not None:
+            sys.modules["torch"].set_rng_state(self._torch)
         for device, state in enumerate(self._cuda):
-            torch.cuda.set_rng_state(state, device)
+            sys.modules["torch"].cuda.set_rng_state(state, device)
 
 
 class Snapshot:
-    """Starts with the random state. It can be restored any number of times."""
+    """Keeps the random state, and what it is then given. It can be restored any number of times."""
 
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        self._torch: Any = sys.modules.get("torch")
         self._random = RandomState()
         self._restores: list[Restore] = []
         self._seen: dict[int, Restore] = {}
@@ -64,9 +68,13 @@ class Snapshot:
                 for each in linked if name.endswith("s") and isinstance(linked, list) else [linked]:
                     self.keep_data(each)
 
+    def on_restore(self, function: Callable[[], object]) -> None:
+        """Call `function` at each restore, for state that `keep` cannot reach."""
+        self._restores.append(function)
+
     def restore(self) -> None:
         self._restored: set[int] = set()
-        with self._torch.no_grad():
+        with self._torch.no_grad() if self._torch else nullcontext():
             for restore in reversed(self._restores):
                 restore()
         self._random.restore()
@@ -92,11 +100,11 @@ class Snapshot:
     def _object(self, owner: Any, save: Callable[[Any], Restore]) -> Restore:
         def save_attributes() -> Restore:
             # Hooks belong to whoever registered them, who may have done so since.
-            saved = {k: save(v) for k, v in vars(owner).items() if not _holds_hooks(k, v)}
+            saved = {k: save(v) for k, v in vars(owner).items() if not holds_hooks(k, v)}
 
             def restore() -> Any:
                 attributes = vars(owner)
-                for name in [k for k, v in attributes.items() if not _holds_hooks(k, v)]:
+                for name in [k for k, v in attributes.items() if not holds_hooks(k, v)]:
                     if name not in saved:
                         del attributes[name]
                 attributes.update({name: each() for name, each in saved.items()})
@@ -107,7 +115,7 @@ class Snapshot:
         return self._once(owner, save_attributes)
 
     def _shallow(self, value: Any) -> Restore:
-        if isinstance(value, self._torch.Generator):
+        if self._torch and isinstance(value, self._torch.Generator):
             return _stateful(value, value.set_state, value.get_state())
         if isinstance(value, np.random.RandomState):
             return _stateful(value, value.set_state, value.get_state())
@@ -127,7 +135,8 @@ class Snapshot:
             return self._once(value, lambda: self._dict(value))
         if type(value) in (list, deque, set):
             return self._once(value, lambda: self._collection(value))
-        if type(value).__name__ == "L":  # fastai's list.
+        if isinstance(value, Sequence) and hasattr(value, "append") and hasattr(value, "__dict__"):
+            # A library's own kind of list, which keeps its items in an attribute.
             return self._object(value, self._deep)
         return self._shallow(value)
 
@@ -230,7 +239,3 @@ def _stateful(value: Any, set_state: Callable[[Any], object], state: Any) -> Res
         return value
 
     return restore
-
-
-def _holds_hooks(name: str, value: object) -> bool:
-    return "_hooks" in name and isinstance(value, dict)

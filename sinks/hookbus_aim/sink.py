@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hookbus import Connection, Destination, SetupError, hookimpl
-from hookbus.errors import expect_text, require
-from hookbus.records import Header, Record, RunStatus, Status
+from hookbus.records import Header, Record, RunStatus
+from hookbus.sinkkit import expect_text, require
 
 _NEWEST_PYTHON = (3, 12)
 
@@ -78,9 +78,7 @@ class AimSink:
 
     @hookimpl
     def sink_write(self, records: Sequence[Record]) -> None:
-        if not isinstance(records[0], Status):
-            for record in records:
-                getattr(self._writer, record.kind)(record)
+        self._writer.write(records)
 
     @hookimpl
     def sink_close(self, status: RunStatus) -> None:

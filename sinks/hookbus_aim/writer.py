@@ -2,15 +2,15 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import aim
 
-from hookbus import records
-from hookbus.sinkkit import _conversions as conversions
-from hookbus.sinkkit._names import fit_name, shorten
+from hookbus import records, sinkkit
+from hookbus.sinkkit import sanitize_name, shorten
 from hookbus_aim import private
 
 _SUBSETS = ("train", "val", "test")
@@ -22,13 +22,11 @@ def _sequence(name: str) -> tuple[str, str | None]:
     """The phase becomes the `subset` context, as Aim's users expect."""
     subset, _, rest = name.partition("/")
     in_phase = subset in _SUBSETS and bool(rest)
-    fitted = fit_name(rest if in_phase else name, forbidden="^__|\0", limit=5000)
+    fitted = sanitize_name(rest if in_phase else name, forbidden="^__|\0", limit=5000)
     return fitted, subset if in_phase else None
 
 
-class RunWriter:
-    """Has a method for each kind of record."""
-
+class RunWriter(sinkkit.RecordWriter):
     def __init__(self, run: Any, state: dict[str, Any]) -> None:
         self._run = run
         self._kinds: dict[str, str] = state.setdefault("kinds", {})
@@ -74,13 +72,14 @@ class RunWriter:
         found = private.stored(self._run, name, context, step)
         return found is not None and found[1] < logged_at
 
-    def scalars(self, record: records.Scalars) -> None:
-        for name, value in record.values.items():
-            self._track(record, name, value, "scalar")
+    def scalars(self, batch: Sequence[records.Scalars]) -> None:
+        for record in batch:
+            for name, value in record.values.items():
+                self._track(record, name, value, "scalar")
 
     def params(self, record: records.Params) -> None:
         for name, value in record.values.items():
-            self._run[fit_name(name, forbidden=r"^hookbus\Z|^__|\0", limit=5000)] = value
+            self._run[sanitize_name(name, forbidden=r"^hookbus\Z|^__|\0", limit=5000)] = value
 
     def tags(self, record: records.Tags) -> None:
         for name, value in record.values.items():
@@ -95,15 +94,16 @@ class RunWriter:
         self._track(record, record.name, aim.Image(str(record.path), record.caption), "image")
 
     def figure(self, record: records.Figure) -> None:
-        self._track(record, record.name, aim.Figure(conversions.plotly_figure(record)), "figure")
+        self._track(record, record.name, aim.Figure(sinkkit.plotly_figure(record)), "figure")
 
     def audio(self, record: records.Audio) -> None:
         clip = aim.Audio(str(record.path), format="wav", caption=record.caption)
         self._track(record, record.name, clip, "audio")
 
-    def histogram(self, record: records.Histogram) -> None:
-        counts = aim.Distribution(hist=list(record.counts), bin_range=(record.low, record.high))
-        self._track(record, record.name, counts, "histogram")
+    def histogram(self, batch: Sequence[records.Histogram]) -> None:
+        for record in batch:
+            counts = aim.Distribution(hist=list(record.counts), bin_range=(record.low, record.high))
+            self._track(record, record.name, counts, "histogram")
 
     def table(self, record: records.Table) -> None:
         self._upload(record, "tables")
@@ -112,15 +112,15 @@ class RunWriter:
         self._track(record, record.name, aim.Text(preview), "table")
 
     def artifact(self, record: records.Artifact | records.Model) -> None:
-        about = {**conversions.description(record), "path": self._upload(record, "files")}
+        about = {**sinkkit.description(record), "path": self._upload(record, "files")}
         self._track(record, f"artifacts/{record.name}", aim.Text(json.dumps(about)), "artifact")
 
     model = artifact
 
     def _upload(self, record: Any, section: str) -> str:
-        name = f"{section}/{conversions.unique_name(record)}"
+        name = f"{section}/{sinkkit.unique_name(record)}"
         with tempfile.TemporaryDirectory() as scratch:
-            source = getattr(record, "path", None) or conversions.store_files(record, Path(scratch))
+            source = getattr(record, "path", None) or sinkkit.store_files(record, Path(scratch))
             if source.is_dir():
                 self._run.log_artifacts(str(source), name, block=True)
             else:

@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
 from hookbus import records
-from hookbus.sinkkit._names import fit_name
+from hookbus.sinkkit import sanitize_name
 
 _RECORD_TAG = "hookbus.record"
 _LOADER = "hookbus_model_loader"
@@ -28,7 +28,7 @@ def log_model(client: Any, run: Any, record: records.Model) -> str:
         if found
         else client.create_logged_model(
             run.experiment_id,
-            fit_name(record.name, forbidden=r"""[/:.%"']""", limit=250),
+            sanitize_name(record.name, forbidden=r"""[/:.%"']""", limit=250),
             source_run_id=run.run_id,
             tags={_RECORD_TAG: identity},
         )
@@ -86,7 +86,7 @@ def _lay_out(folder: Path, record: records.Model, run_id: str, model_id: str) ->
 
 
 def _register(client: Any, record: records.Model, run_id: str, model_id: str) -> None:
-    name = fit_name(str(record.registered_name), forbidden="[/:]", limit=250)
+    name = sanitize_name(str(record.registered_name), forbidden="[/:]", limit=250)
     try:
         client.create_registered_model(name)
     except MlflowException as error:

@@ -9,9 +9,8 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from hookbus import Connection, Destination, Rejected, hookimpl
-from hookbus.errors import expect, expect_text, require
-from hookbus.records import Header, Record, RunStatus, Status
-from hookbus.sinkkit._names import shorten
+from hookbus.records import Header, Record, RunStatus
+from hookbus.sinkkit import expect, expect_text, require, shorten
 
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
@@ -43,7 +42,6 @@ class MLflowSink:
             wanted = 'a URI such as "http://localhost:5000" or "sqlite:///mlflow.db"'
             expect("tracking_uri", scheme + ":...", valid, wanted)
         self._uri, self._experiment, self._joined = tracking_uri, experiment, run_id
-        self._ended: int | None = None
 
     @hookimpl
     def sink_locate(self) -> Destination:
@@ -105,11 +103,8 @@ class MLflowSink:
     def sink_write(self, records: Sequence[Record]) -> None:
         from mlflow.exceptions import MlflowException
 
-        if isinstance(first := records[0], Status):
-            self._ended = None if first.status == "running" else int(first.time * 1000)
-            return
         try:
-            getattr(self._writer, first.kind)(records)
+            self._writer.write(records)
         except MlflowException as error:
             # A deleted run gives the same code, but restoring it makes every record welcome.
             if error.error_code == "INVALID_PARAMETER_VALUE" and self._writer.is_active():
@@ -119,7 +114,7 @@ class MLflowSink:
     @hookimpl
     def sink_close(self, status: RunStatus) -> None:
         if self._joined is None and status != "running":
-            self._client.set_terminated(self._run_id, _STATUSES[status], self._ended)
+            self._client.set_terminated(self._run_id, _STATUSES[status], self._writer.ended)
 
 
 def _absolute(uri: str) -> str:

@@ -13,9 +13,8 @@ from typing import Any
 import PIL.Image
 from mlflow.entities import Metric, Param, RunTag
 
-from hookbus import records
-from hookbus.sinkkit import _conversions as conversions
-from hookbus.sinkkit._names import fit_name, path_name, shorten, unclaimed
+from hookbus import records, sinkkit
+from hookbus.sinkkit import new_params, path_name, sanitize_name, shorten
 from hookbus_mlflow.models import log_model
 
 _LONGEST_PARAM = 6000
@@ -26,16 +25,20 @@ _TABLES_TAG = "mlflow.loggedArtifacts"
 
 @lru_cache(maxsize=2**14)
 def key(name: str) -> str:
-    return fit_name(name, forbidden=r"[^\w\-. /:]|^/|/\Z|/(?=/)|(?<![^/])\.(?=[./]|\Z)", limit=250)
+    return sanitize_name(
+        name, forbidden=r"[^\w\-. /:]|^/|/\Z|/(?=/)|(?<![^/])\.(?=[./]|\Z)", limit=250
+    )
 
 
-class RunWriter:
-    """Has a method for each kind of record."""
-
+class RunWriter(sinkkit.RecordWriter):
     def __init__(self, client: Any, run: Any) -> None:
         self._client, self._info, self._id = client, run.info, run.info.run_id
+        self.ended: int | None = None
         self._params = dict(run.data.params)
         self._tables = json.loads(run.data.tags.get(_TABLES_TAG, "[]"))
+
+    def status(self, record: records.Status) -> None:
+        self.ended = None if record.status == "running" else int(record.time * 1000)
 
     def is_active(self) -> bool:
         return bool(self._client.get_run(self._id).info.lifecycle_stage == "active")
@@ -49,34 +52,30 @@ class RunWriter:
         ]
         self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
-    def params(self, batch: Sequence[records.Params]) -> None:
-        (record,) = batch
+    def params(self, record: records.Params) -> None:
         texts = {key(k): shorten(str(v), _LONGEST_PARAM) for k, v in record.values.items()}
         if texts != {name: str(value) for name, value in record.values.items()}:
             self._put(f"params/{record.id}.json", json.dumps(record.values, indent=1).encode())
         # A joined run may have a param of the same name, which MLflow would refuse to change.
         fresh = {
-            key(k) if len(k) > 250 else k: v for k, v in unclaimed(self._params, texts).items()
+            key(k) if len(k) > 250 else k: v for k, v in new_params(self._params, texts).items()
         }
         params = [Param(name, value) for name, value in fresh.items()]
         self._client.log_batch(self._id, params=params, synchronous=True)
         self._params.update(fresh)
 
-    def tags(self, batch: Sequence[records.Tags]) -> None:
-        (record,) = batch
+    def tags(self, record: records.Tags) -> None:
         texts = {key(k): shorten(v, _LONGEST_TAG) for k, v in record.values.items()}
         if texts != record.values:
             self._put(f"tags/{record.id}.json", json.dumps(record.values, indent=1).encode())
         self._tag(texts)
 
-    def text(self, batch: Sequence[records.Text]) -> None:
-        (record,) = batch
-        self._put(f"text/{conversions.unique_name(record)}.txt", record.text.encode())
+    def text(self, record: records.Text) -> None:
+        self._put(f"text/{sinkkit.unique_name(record)}.txt", record.text.encode())
 
-    def image(self, batch: Sequence[records.Image]) -> None:
+    def image(self, record: records.Image) -> None:
         """The layout of `log_image(key=...)`, which MLflow's image charts read."""
-        (record,) = batch
-        name = fit_name(record.name, forbidden=r"[^a-zA-Z0-9_\-./ ]|^\.", limit=120).replace(
+        name = sanitize_name(record.name, forbidden=r"[^a-zA-Z0-9_\-./ ]|^\.", limit=120).replace(
             "/", "~"
         )
         stem = (
@@ -88,14 +87,12 @@ class RunWriter:
         self._caption(record, f"images/{stem}.png")
         self._tag({_IMAGES_TAG: "True"})
 
-    def figure(self, batch: Sequence[records.Figure]) -> None:
-        (record,) = batch
-        path = f"figures/{conversions.unique_name(record)}.html"
-        self._put(path, conversions.figure_html(record).encode())
+    def figure(self, record: records.Figure) -> None:
+        path = f"figures/{sinkkit.unique_name(record)}.html"
+        self._put(path, sinkkit.figure_html(record).encode())
 
-    def audio(self, batch: Sequence[records.Audio]) -> None:
-        (record,) = batch
-        path = f"audio/{conversions.unique_name(record)}.wav"
+    def audio(self, record: records.Audio) -> None:
+        path = f"audio/{sinkkit.unique_name(record)}.wav"
         self._put(path, record.path.read_bytes())
         self._caption(record, path)
 
@@ -106,13 +103,12 @@ class RunWriter:
                 "counts": record.counts,
                 "nonfinite": record.nonfinite,
             }
-            path = f"histograms/{conversions.unique_name(record)}.svg"
-            self._put(path, conversions.histogram_svg(record, json.dumps(content)).encode())
+            path = f"histograms/{sinkkit.unique_name(record)}.svg"
+            self._put(path, sinkkit.histogram_svg(record, json.dumps(content)).encode())
 
-    def table(self, batch: Sequence[records.Table]) -> None:
+    def table(self, record: records.Table) -> None:
         """The layout of `log_table`, which `load_table` and the table viewer read."""
-        (record,) = batch
-        stem = f"tables/{conversions.unique_name(record)}"
+        stem = f"tables/{sinkkit.unique_name(record)}"
         with self._staged(f"table_images/{stem}") as folder:
 
             def image(cell: records.ImageCell, number: int) -> dict[str, str]:
@@ -124,7 +120,7 @@ class RunWriter:
                     "caption": cell.caption,
                 }
 
-            content = conversions.table_json(record, image)
+            content = sinkkit.table_json(record, image)
         self._put(f"{stem}.json", content)
         entry = {"path": f"{stem}.json", "type": "table"}
         self._tables = [*(known for known in self._tables if known != entry), entry]
@@ -132,17 +128,15 @@ class RunWriter:
             del self._tables[0]  # The file stays. Only the viewer's list is short of room.
         self._tag({_TABLES_TAG: json.dumps(self._tables)})
 
-    def artifact(self, batch: Sequence[records.Artifact]) -> None:
-        (record,) = batch
-        path = f"files/{conversions.unique_name(record)}"
+    def artifact(self, record: records.Artifact) -> None:
+        path = f"files/{sinkkit.unique_name(record)}"
         upload = self._client.log_artifacts if record.path.is_dir() else self._client.log_artifact
         upload(self._id, str(record.path), path)
-        self._put(f"{path}.json", json.dumps(conversions.description(record)).encode())
+        self._put(f"{path}.json", json.dumps(sinkkit.description(record)).encode())
         aliases = ("latest", *record.aliases)
         self._tag({key(f"artifact/{path_name(record.name)}/{alias}"): path for alias in aliases})
 
-    def model(self, batch: Sequence[records.Model]) -> None:
-        (record,) = batch
+    def model(self, record: records.Model) -> None:
         uri = log_model(self._client, self._info, record)
         self._tag({key(f"model/{path_name(record.name)}/{alias}"): uri for alias in record.aliases})
 
@@ -168,7 +162,7 @@ class RunWriter:
 
 
 def _save_pair(source: Path, full: Path, small: Path) -> None:
-    conversions.compress_png(source, full)
+    sinkkit.compress_png(source, full)
     with PIL.Image.open(source) as image:
         image.thumbnail((256, 256))
         image.save(small)

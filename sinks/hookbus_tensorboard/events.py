@@ -3,7 +3,7 @@
 import io
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,8 @@ from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 
-from hookbus import records
-from hookbus.sinkkit import _conversions as conversions
-from hookbus.sinkkit._names import fit_name, shorten
+from hookbus import records, sinkkit
+from hookbus.sinkkit import sanitize_name, shorten
 
 _PREVIEW_ROWS = 200
 
@@ -25,57 +24,74 @@ def file_version(time: float) -> Any:
     return Event(wall_time=time, file_version="brain.Event:2")
 
 
-def event(record: records.Record, folder: Path) -> Any:
-    made = Event(wall_time=record.time, step=record.step)
-    if isinstance(record, records.Scalars):
-        add = made.summary.value.add
-        for name, value in record.values.items():
-            add(tag=name or _tag(name), simple_value=value)
-    else:
-        made.summary.value.extend(_values(record, folder))
-    return made
+class EventMaker(sinkkit.RecordWriter):
+    """Gathers the events that the records of one write become."""
+
+    def __init__(self, folder: Path) -> None:
+        self.events: list[Any] = []
+        self._folder = folder
+
+    def _add(self, record: records.Record, *values: Any) -> None:
+        summary = Summary(value=values)
+        self.events.append(Event(wall_time=record.time, step=record.step, summary=summary))
+
+    def scalars(self, batch: Sequence[records.Scalars]) -> None:
+        for record in batch:
+            self.events.append(Event(wall_time=record.time, step=record.step))
+            add = self.events[-1].summary.value.add
+            for name, value in record.values.items():
+                add(tag=name or _tag(name), simple_value=value)
+
+    def histogram(self, batch: Sequence[records.Histogram]) -> None:
+        for record in batch:
+            self._add(record, Summary.Value(tag=_tag(record.name), histo=_histogram(record)))
+
+    def image(self, record: records.Image) -> None:
+        self._add(record, _image(record.name, record.path), *_caption(record))
+
+    def audio(self, record: records.Audio) -> None:
+        audio = Summary.Audio(
+            sample_rate=record.sample_rate,
+            encoded_audio_string=record.path.read_bytes(),
+            content_type="audio/wav",
+        )
+        self._add(record, Summary.Value(tag=_tag(record.name), audio=audio), *_caption(record))
+
+    def text(self, record: records.Text) -> None:
+        self._add(record, _text(record.name, _verbatim(record.text)))
+
+    def params(self, record: records.Params | records.Tags) -> None:
+        values = json.dumps(record.values, indent=1, ensure_ascii=False)
+        self._add(record, _text(record.kind, _verbatim(values)))
+
+    tags = params
+
+    def status(self, record: records.Status) -> None:
+        self._add(record, _text("status", record.status))
+
+    def table(self, record: records.Table) -> None:
+        stored = sinkkit.store_files(record, self._folder / "tables")
+        table = sinkkit.table_markdown(record, _PREVIEW_ROWS, _image_cell)
+        self._add(record, _text(record.name, f"{table}\n\n{_verbatim(str(stored))}"))
+
+    def figure(self, record: records.Figure) -> None:
+        stored = sinkkit.store_files(record, self._folder / "figures")
+        self._add(record, _text(record.name, _verbatim(str(stored))))
+
+    def artifact(self, record: records.Artifact | records.Model) -> None:
+        stored = sinkkit.store_files(record, self._folder / "files")
+        about = json.dumps({**sinkkit.description(record), "path": str(stored)}, indent=1)
+        self._add(record, _text(f"artifacts/{record.name}", _verbatim(about)))
+
+    model = artifact
 
 
 def _tag(name: str) -> str:
-    return name or fit_name(name, forbidden="^$", limit=100)
+    return name or sanitize_name(name, forbidden="^$", limit=100)
 
 
-def _values(record: records.Record, folder: Path) -> Iterator[Any]:
-    match record:
-        case records.Histogram():
-            yield Summary.Value(tag=_tag(record.name), histo=_histogram(record))
-        case records.Image():
-            yield _image(record.name, record.path)
-        case records.Audio():
-            content = record.path.read_bytes()
-            audio = Summary.Audio(
-                sample_rate=record.sample_rate,
-                encoded_audio_string=content,
-                content_type="audio/wav",
-            )
-            yield Summary.Value(tag=_tag(record.name), audio=audio)
-        case records.Text():
-            yield _text(record.name, _verbatim(record.text))
-        case records.Params() | records.Tags():
-            yield _text(
-                record.kind, _verbatim(json.dumps(record.values, indent=1, ensure_ascii=False))
-            )
-        case records.Status():
-            yield _text("status", record.status)
-        case records.Table():
-            stored = conversions.store_files(record, folder / "tables")
-            table = conversions.table_markdown(record, _PREVIEW_ROWS, _image_cell)
-            yield _text(record.name, f"{table}\n\n{_verbatim(str(stored))}")
-        case records.Figure():
-            yield _text(
-                record.name, _verbatim(str(conversions.store_files(record, folder / "figures")))
-            )
-        case records.Artifact() | records.Model():
-            stored = conversions.store_files(record, folder / "files")
-            about = json.dumps({**conversions.description(record), "path": str(stored)}, indent=1)
-            yield _text(f"artifacts/{record.name}", _verbatim(about))
-    if isinstance(record, records.Image | records.Audio) and record.caption:
-        yield _text(f"{record.name}/caption", _verbatim(record.caption))
+def _caption(record: records.Image | records.Audio) -> list[Any]:
+    return [_text(f"{record.name}/caption", _verbatim(record.caption))] if record.caption else []
 
 
 def _histogram(record: records.Histogram) -> dict[str, Any]:
@@ -94,7 +110,7 @@ def _histogram(record: records.Histogram) -> dict[str, Any]:
 
 def _image(name: str, path: Path) -> Any:
     content = io.BytesIO()
-    conversions.compress_png(path, content)
+    sinkkit.compress_png(path, content)
     with PIL.Image.open(path) as picture:
         image = Summary.Image(
             height=picture.height,
@@ -106,7 +122,7 @@ def _image(name: str, path: Path) -> Any:
 
 
 def _image_cell(cell: records.ImageCell) -> str:
-    return conversions.escape_markdown(f"[image] {cell.caption}")
+    return sinkkit.escape_markdown(f"[image] {cell.caption}")
 
 
 def _text(name: str, markdown: str) -> Any:

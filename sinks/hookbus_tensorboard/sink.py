@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hookbus import Connection, Destination, hookimpl
-from hookbus.errors import expect_text, require
 from hookbus.records import Header, Params, Record, RunStatus
-from hookbus.sinkkit._names import digest, path_name
+from hookbus.sinkkit import digest, expect_text, path_name, require
 
 
 class TensorBoardSink:
@@ -48,7 +47,9 @@ class TensorBoardSink:
     def sink_write(self, records: Sequence[Record]) -> None:
         from hookbus_tensorboard import events
 
-        self._append(events.event(record, self._folder) for record in records)
+        maker = events.EventMaker(self._folder)
+        maker.write(records)
+        self._append(maker.events)
         if isinstance(records[0], Params):
             self._state.setdefault("params", {}).update(events.hparams(records[0].values))
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hookbus import Connection, Destination, Rejected, hookimpl
-from hookbus.errors import expect, expect_text, require
 from hookbus.records import Header, Record, RunStatus, Status
-from hookbus.sinkkit._names import fit_name
+from hookbus.sinkkit import expect, expect_text, require, sanitize_name
 from hookbus_wandb import private
 
 _MODES = ("online", "offline", "disabled")
@@ -75,7 +74,9 @@ class WandbSink:
     def _start(self, run: Header, state: dict[str, Any]) -> Any:
         import wandb
 
-        run_id = os.environ.get("WANDB_RUN_ID") or fit_name(run.run_id, forbidden=r"\W", limit=64)
+        run_id = os.environ.get("WANDB_RUN_ID") or sanitize_name(
+            run.run_id, forbidden=r"\W", limit=64
+        )
         run_id = state.setdefault("id", run_id)
         torn = Path(state.pop("unfinished", "."))
         if torn.name.startswith("offline-run-") and torn.name.endswith(f"-{run_id}"):
@@ -83,7 +84,7 @@ class WandbSink:
         project = self._options["project"] or run.project
         options: dict[str, Any] = {
             **self._options,
-            "project": project and fit_name(project, forbidden=r"[/\\#?%:,]", limit=128),
+            "project": project and sanitize_name(project, forbidden=r"[/\\#?%:,]", limit=128),
         }
         if options["dir"]:
             os.makedirs(options["dir"], exist_ok=True)
@@ -98,11 +99,10 @@ class WandbSink:
 
     @hookimpl
     def sink_write(self, records: Sequence[Record]) -> None:
-        if isinstance(records[0], Status):
-            return
-        if self._joined is not None and private.is_finished(self._run):
+        finished = self._joined is not None and private.is_finished(self._run)
+        if finished and not isinstance(records[0], Status):
             raise Rejected("the W&B run that was joined has been finished")
-        getattr(self._writer, records[0].kind)(records)
+        self._writer.write(records)
 
     @hookimpl
     def sink_close(self, status: RunStatus) -> None:

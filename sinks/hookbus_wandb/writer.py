@@ -9,9 +9,8 @@ import numpy as np
 import PIL.Image
 import wandb
 
-from hookbus import records
-from hookbus.sinkkit import _conversions as conversions
-from hookbus.sinkkit._names import fit_name, path_name, shorten, unclaimed
+from hookbus import records, sinkkit
+from hookbus.sinkkit import new_params, path_name, sanitize_name, shorten
 
 AXIS = "step"
 """W&B drops a row whose own step is not the newest, so the training step is a column."""
@@ -19,16 +18,14 @@ AXIS = "step"
 
 @lru_cache(maxsize=2**14)
 def key(name: str) -> str:
-    return fit_name(name, forbidden=rf"^_|\*|^(?={AXIS}\Z)", limit=1000)
+    return sanitize_name(name, forbidden=rf"^_|\*|^(?={AXIS}\Z)", limit=1000)
 
 
 def media_key(name: str) -> str:
     return key(name) if path_name(name) == name else key(path_name(name))  # It names a file.
 
 
-class RunWriter:
-    """Has a method for each kind of record."""
-
+class RunWriter(sinkkit.RecordWriter):
     def __init__(self, run: Any, state: dict[str, Any], own: bool) -> None:
         self._run, self._state, self._own = run, state, own
         self._defined: set[str] = set()
@@ -67,14 +64,14 @@ class RunWriter:
         rows = [{key(name): wandb.Histogram(np_histogram=bins)} for name, bins in counted]
         self._log_merged(batch, rows)
 
-    def params(self, batch: Sequence[records.Params]) -> None:
-        values = {fit_name(k, forbidden="^_", limit=1000): v for k, v in batch[0].values.items()}
+    def params(self, record: records.Params) -> None:
+        values = {sanitize_name(k, forbidden="^_", limit=1000): v for k, v in record.values.items()}
         # A joined run or a sweep may have set the same name already.
-        fresh = values if self._own else unclaimed(dict(self._run.config), values)
+        fresh = values if self._own else new_params(dict(self._run.config), values)
         self._run.config.update(fresh, allow_val_change=True)
 
-    def tags(self, batch: Sequence[records.Tags]) -> None:
-        labels = [f"{k}:{v}" if v else k for k, v in batch[0].values.items()]
+    def tags(self, record: records.Tags) -> None:
+        labels = [f"{k}:{v}" if v else k for k, v in record.values.items()]
         self._tag([shorten(label, 64) for label in labels])
         whole = {f"tags/{shorten(label, 64)}": label for label in labels if len(label) > 64}
         self._run.config.update(whole, allow_val_change=True)
@@ -83,38 +80,36 @@ class RunWriter:
         self._state["tags"] = list(dict.fromkeys([*self._state.get("tags", []), *labels]))
         self._run.tags = tuple(dict.fromkeys([*(self._run.tags or ()), *self._state["tags"]]))
 
-    def text(self, batch: Sequence[records.Text]) -> None:
-        page = f'<meta charset="utf-8"><pre>{html.escape(batch[0].text)}</pre>'
-        self._media(batch[0], wandb.Html(page, inject=False, data_is_not_path=True))
+    def text(self, record: records.Text) -> None:
+        page = f'<meta charset="utf-8"><pre>{html.escape(record.text)}</pre>'
+        self._media(record, wandb.Html(page, inject=False, data_is_not_path=True))
 
-    def image(self, batch: Sequence[records.Image]) -> None:
-        self._media(batch[0], _image(batch[0]))
+    def image(self, record: records.Image) -> None:
+        self._media(record, _image(record))
 
-    def figure(self, batch: Sequence[records.Figure]) -> None:
-        self._media(batch[0], wandb.Plotly(conversions.plotly_figure(batch[0])))
+    def figure(self, record: records.Figure) -> None:
+        self._media(record, wandb.Plotly(sinkkit.plotly_figure(record)))
 
-    def audio(self, batch: Sequence[records.Audio]) -> None:
-        (record,) = batch
+    def audio(self, record: records.Audio) -> None:
         clip = wandb.Audio(str(record.path), record.sample_rate, record.caption or None)
         self._media(record, clip)
 
-    def table(self, batch: Sequence[records.Table]) -> None:
-        (record,) = batch
+    def table(self, record: records.Table) -> None:
         rows = [
             [_image(c) if isinstance(c, records.ImageCell) else c for c in r] for r in record.rows
         ]
         self._media(record, wandb.Table(list(record.columns), rows, allow_mixed_types=True))
 
-    def artifact(self, batch: Sequence[records.Artifact | records.Model]) -> None:
-        (record,) = batch
-        about = conversions.description(record)
+    def artifact(self, record: records.Artifact | records.Model) -> None:
+        about = sinkkit.description(record)
         # W&B ties a name to one type for good, and keeps some types for itself.
-        kind = fit_name(about["type"], forbidden=r"[/:]|^wandb-|^job\Z", limit=120)
-        name = fit_name(record.name, forbidden=r"[^a-zA-Z0-9_\-.]", limit=128)
+        kind = sanitize_name(about["type"], forbidden=r"[/:]|^wandb-|^job\Z", limit=120)
+        name = sanitize_name(record.name, forbidden=r"[^a-zA-Z0-9_\-.]", limit=128)
         artifact = wandb.Artifact(name, kind, metadata=about)
         (artifact.add_dir if record.path.is_dir() else artifact.add_file)(str(record.path))
         aliases = [
-            fit_name(alias, forbidden=r"[/:]|^v(?=\d+\Z)", limit=128) for alias in record.aliases
+            sanitize_name(alias, forbidden=r"[/:]|^v(?=\d+\Z)", limit=128)
+            for alias in record.aliases
         ]
         self._run.log_artifact(artifact, aliases=aliases)
 

@@ -8,7 +8,7 @@ from fastai.optimizer import SGD, Adam
 
 import hookbus
 from hookbus.testing import RecordingPlugin, Task
-from hookbus_fastai.adapter import skipped_epochs
+from hookbus_fastai.private import skipped_epochs
 from support import processes
 from support.rigs import fastai_rig, tabular_learner
 from support.runs import media, steps, stream, train, values

@@ -15,7 +15,7 @@ from support.rigs import RIGS, Steps, lightning_rig, transformers_rig
 SOURCE = tuple(str(Path(hookbus.__file__).parents[1] / root) for root in ("hookbus/", "adapters/"))
 # The guard itself, and the one-line relays that lead into it.
 TRUSTED = {
-    "guard.py",
+    "_guard.py",
     "patching.py",
     "testing",
     "guard",
@@ -25,6 +25,11 @@ TRUSTED = {
     "_on_grouping",
     "_caller",
     "_connecting",
+    "rig.py",
+    "Gates.start_epoch",
+    "Gates.run_batch",
+    "Gates.end_epoch",
+    "Evaluator.run_or_stop",
     "Forwarding.log_metrics",
     "Forwarding.experiment",
     "Experiment.__init__",

@@ -129,7 +129,7 @@ def test_a_sinks_credential_reaches_no_file_argument_or_message(caplog):
 def test_a_full_disk_warns_once_and_what_was_held_is_written_later(caplog):
     with Bus([sink := RecordingSink()]) as bus:
         log_steps(bus, 1, 2)
-        writer = bus.session.recorder.writer
+        writer = bus._session.recorder.writer
         real, room = writer._file, [10]
 
         class Full:

@@ -1,3 +1,6 @@
+import time
+import timeit
+
 import pytest
 
 from hookbus._text.masking import mask
@@ -68,10 +71,14 @@ def test_a_credential_from_the_environment_is_masked_under_any_name(monkeypatch)
     assert flatten({"header": f"x {SECRET} y"}) == {"header": "x *** y"}
 
 
-@pytest.mark.timeout(30)
 @pytest.mark.parametrize(
     "unit",
     ["a", " ", "\n", "://a:", "token=", 'token="', "--", "Bearer ", "eyJ", "key: a", "token:\n"],
 )
 def test_repetitive_text_takes_no_quadratic_time(unit):
-    assert mask(unit * (400_000 // len(unit)) + " @\nend").endswith("end")
+    def cpu_seconds(length):
+        text = unit * (length // len(unit)) + " @\nend"
+        return min(timeit.repeat(lambda: mask(text), timer=time.process_time, number=1, repeat=3))
+
+    # Sixteen times the text takes 16 times as long if the work is linear, and 256 if quadratic.
+    assert cpu_seconds(320_000) < 64 * cpu_seconds(20_000)

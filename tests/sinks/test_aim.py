@@ -10,11 +10,11 @@ def test_a_point_that_a_crash_tore_is_mended_by_its_replay(tmp_path):
     run = aim.Run(repo=str(tmp_path), system_tracking_interval=None, capture_terminal_logs=False)
     points = [Scalars({"x": float(step)}, step=step, time=step + 0.5) for step in range(1, 9)]
     for point in points[:4]:
-        RunWriter(run, {}).scalars(point)
+        RunWriter(run, {}).write([point])
     (sequence,) = run._tracker.sequence_infos.values()
     del sequence.step_view.tree[sequence.step_hash_fn(4)]
     for point in points:
-        RunWriter(run, {}).scalars(point)
+        RunWriter(run, {}).write([point])
     (metric,) = run.metrics()
     steps, (values, *_) = metric.data.items_list()
     run.close()

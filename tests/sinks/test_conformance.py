@@ -8,7 +8,8 @@ class BuiltIn(SinkSuite):
 
     def read_back(self, folder):
         found = trackers.read_one(self.tracker, folder)
-        return Stored(found.scalars, found.params, found.status)
+        media = [*(name for _, name in found.media), *map(str, found.files)]
+        return Stored(found.scalars, found.params, found.status, media)
 
 
 class TestMLflow(BuiltIn):

@@ -19,7 +19,7 @@ BIN = Path(sys.executable).parent
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(TESTS), **extra}
+    return {**os.environ, "PYTHONPATH": f"{TESTS}:{TESTS.parent}/examples/extension", **extra}
 
 
 def script(source, name="script.py"):

@@ -149,7 +149,7 @@ def transformers():
     search_and_fit("transformers", rigs.transformers_rig(halved_task(), Path()))
 
 
-def fastai():
+def fastai_on_ranks(task):
     import fastai.distributed
     from fastai.data.load import DataLoader
 
@@ -158,13 +158,16 @@ def fastai():
         return shared.tolist()
 
     fastai.distributed.DistributedDL._broadcast = broadcast
-    task = Task(noisy=False)
     task.train_loader, task.val_loader = (
         DataLoader(loader.dataset, bs=4) for loader in (task.train_loader, task.val_loader)
     )
     rig = rigs.fastai_rig(task, Path())
-    with rig.trainer.added_cbs(fastai.distributed.DistributedTrainer(sync_bn=False, cpu=True)):
-        search_and_fit("fastai", rig)
+    rig.trainer.add_cb(fastai.distributed.DistributedTrainer(sync_bn=False, cpu=True))
+    return rig
+
+
+def fastai():
+    search_and_fit("fastai", fastai_on_ranks(Task(noisy=False)))
 
 
 class Module(rigs.Steps, LightningModule):
@@ -189,6 +192,79 @@ def lightning(strategy="ddp"):
             note(name, [result.suggestion, repr(result.history)])
         bus.wrap(trainer).fit(module, task.train_loader, task.val_loader)
         bus.log({"after": 1})
+
+
+def dealt_rig(framework, task):
+    """Set the task up for two ranks, each of which trains on 8 batches an epoch."""
+    task.batch_size, data = 4, task.train_loader.dataset
+    task.train_loader = DataLoader(data, 4)
+    if framework == "fastai":
+        return fastai_on_ranks(task)
+    if framework == "lightning":
+        return rigs.lightning_rig(task, Path(), strategy="ddp", devices=2)
+    if framework != "transformers":
+        task.train_loader = DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))
+        task.model = DistributedDataParallel(task.model)
+    return rigs.RIGS[framework](task, Path())
+
+
+class StopsOnOne:
+    def __init__(self, rank, step):
+        self.rank, self.step = rank, step
+
+    @hookbus.hookimpl
+    def step_end(self, loop):
+        if (dist.get_rank(), loop.step) == (self.rank, self.step):
+            loop.stop(f"rank {self.rank} asked", failed=self.rank == 1)
+
+
+class Disagreeing(Task):
+    """Rank zero's validation loss is best in the second epoch, and rank one's in the first."""
+
+    epochs = 6
+
+    def loss(self, scores, labels):
+        loss, epoch = super().loss(scores, labels), self.batches_trained // 8
+        best = 2 - dist.get_rank()
+        return loss if scores.requires_grad else 0 * loss + abs(epoch - best) * (1 + 9 * (best - 1))
+
+
+def control():
+    from hookbus_example.average import WeightAverage
+
+    for framework in rigs.RIGS:
+        cases = {
+            "zero": (Task(noisy=False), [StopsOnOne(0, 3)]),
+            "one": (Task(noisy=False), [StopsOnOne(1, 8)]),
+            "early": (Disagreeing(noisy=False), [hookbus.EarlyStopping(patience=2)]),
+            "average": (Task(noisy=False), [WeightAverage(0.5)]),
+        }
+        for case, (task, plugins) in cases.items():
+            rig, name = dealt_rig(framework, task), f"{framework}-{case}"
+            with hookbus.Bus(plugins=plugins, name=name, strict=True) as bus:
+                bus.wrap(rig.trainer, **rig.wrap_options)
+                rig.fit()
+            note(name, [task.batches_trained, task.weights()])
+
+
+def evaluates_alone():
+    """Only rank zero evaluates, while rank one waits at a barrier. Then the run is resumed."""
+    paths = [None]
+    for first, epochs in ((0, 3), (3, 6)):
+        task = Disagreeing(noisy=False)
+        rig, task.batches_trained = dealt_rig("torch", task), 8 * first
+        plugins = [hookbus.EarlyStopping(patience=2)]
+        with hookbus.Bus(plugins=plugins, name="alone", resume=paths[0], strict=True) as bus:
+            loop = bus.wrap(rig.trainer)
+            for epoch in range(first, epochs):
+                for batch in loop.train(task.train_loader, epoch):
+                    loop.record(rig.fit_args[1](batch))
+                for x, y in loop.evaluate(task.val_loader) if dist.get_rank() == 0 else ():
+                    with torch.no_grad():
+                        loop.record(task.loss(task.model.module(x), y))
+                dist.barrier()
+        dist.broadcast_object_list(paths := [bus.path])
+    note("alone", [task.batches_trained, bus.step])
 
 
 def lightning_spawn():

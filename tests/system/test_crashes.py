@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hookbus
-from hookbus._journal.cursors import ledgers
+from hookbus._journal.cursors import cursor_stores
 from support import processes, trackers
 from support.sinks import delivered_steps
 
@@ -141,7 +141,9 @@ WRITER = """
 
 def cursor(folder):
     return sum(
-        ledger.progress().cursor for run in folder.glob(".hookbus/2*") for ledger in ledgers(run)
+        store.progress().cursor
+        for run in folder.glob(".hookbus/2*")
+        for store in cursor_stores(run)
     )
 
 

@@ -25,6 +25,7 @@ def torchrun(tmp_path_factory):
         f"--master-port={processes.free_port()}",
     ]
     scenarios = "ddp fsdp fsdp_skips lopsided one_diverges ignite transformers fastai".split()
+    scenarios += ["evaluates_alone", "control"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         processes.command(
@@ -106,6 +107,44 @@ def test_a_bus_or_a_failure_on_one_rank_never_deadlocks(torchrun, tmp_path):
     assert "ranks [1] sent nothing" in alone.faults[0]
     assert "only_0" in failing.scalars and "only_1" not in failing.scalars
     assert_same_as_one_process(failing, tmp_path)
+
+
+@pytest.mark.parametrize("framework", rigs.RIGS)
+@pytest.mark.parametrize(
+    ("case", "step", "status"), [("zero", 3, "finished"), ("one", 8, "failed")]
+)
+def test_a_stop_on_one_rank_stops_both_at_the_same_step(torchrun, framework, case, step, status):
+    first, second = notes(torchrun, f"{framework}-{case}")
+    run = named(torchrun, f"{framework}-{case}")
+    # The other rank may have begun the next batch already.
+    assert first == second and first[0] == run.step and run.step in (step, step + 1)
+    assert (run.status, run.faults) == (status, [])
+    assert run.stop_reason == f"rank {int(case == 'one')} asked"
+
+
+@pytest.mark.parametrize("framework", rigs.RIGS)
+def test_early_stopping_follows_rank_zero_and_the_average_is_the_same_on_both(torchrun, framework):
+    first, second = notes(torchrun, f"{framework}-early")
+    run = named(torchrun, f"{framework}-early")
+    assert first == second and first[0] == 32
+    assert (run.scalars["val/loss"].steps, run.faults) == ([8, 16, 24, 32], [])
+    first, second = notes(torchrun, f"{framework}-average")
+    averaged, real = (named(torchrun, f"{framework}-{case}") for case in ("average", "zero"))
+    assert first == second and averaged.faults == []
+    assert averaged.scalars["train/loss"].values[:3] == real.scalars["train/loss"].values[:3]
+
+
+def test_the_average_on_two_ranks_is_that_of_one_process(torchrun, tmp_path):
+    from hookbus_example.average import WeightAverage
+
+    alone = stream(train(rigs.torch_rig(Task(noisy=False), tmp_path), WeightAverage(0.5)))
+    for framework in ("torch", "ignite"):  # The others deal the data to the ranks their own way.
+        found = named(torchrun, f"{framework}-average").scalars["val/loss"].values
+        assert found == pytest.approx([value for _, value in alone["val/loss"]], rel=1e-4)
+
+
+def test_a_rank_that_evaluates_alone_stops_both_also_after_a_resume(torchrun):
+    assert notes(torchrun, "alone") == [[32, 32]] * 2
 
 
 def test_when_one_rank_diverges_both_stop_on_the_same_step(torchrun):

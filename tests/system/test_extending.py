@@ -13,7 +13,7 @@ from support import processes
 EXAMPLE = processes.TESTS.parent / "examples" / "extension"
 
 
-def test_the_example_installs_works_by_name_and_passes_both_suites(tmp_path):
+def test_the_example_installs_works_by_name_and_passes_the_suites(tmp_path):
     install = [
         sys.executable,
         "-m",
@@ -34,7 +34,7 @@ def test_the_example_installs_works_by_name_and_passes_both_suites(tmp_path):
         hookbus.wrap(coach, sinks=["sqlite"], plugins=["best_loss"], strict=True)
         coach.fit(task.train_loader)
         hookbus.bus_of(coach).close()
-        query = "SELECT min(value), count(*) FROM points WHERE name = ?"
+        query = "SELECT min(value), count(*) FROM rows WHERE name = ?"
         db = sqlite3.connect("metrics.db")
         loss, best = (db.execute(query, [n]).fetchone() for n in ("train/loss", "train/best_loss"))
         assert loss == best and loss[1] == 8
@@ -42,7 +42,7 @@ def test_the_example_installs_works_by_name_and_passes_both_suites(tmp_path):
     processes.run(source, **site)
     Path("test_suites.py").write_text((EXAMPLE / "test_conformance.py").read_text())
     assert (
-        "7 passed"
+        "25 passed"
         in processes.command([sys.executable, "-m", "pytest", "test_suites.py"], **site).stdout
     )
 
@@ -78,7 +78,7 @@ def test_a_duplicate_names_both_owners_and_a_broken_entry_harms_nothing(rivals):
 def test_plugins_lists_everything_with_its_owner_and_problem(rivals):
     listed = json.loads(processes.hookbus_command("plugins", "--json", PYTHONPATH=rivals).stdout)
     own = [item for item in listed if item["distribution"].startswith("hookbus ")]
-    assert len(own) == 15 and not any(item["problem"] for item in own)
+    assert len(own) == 16 and not any(item["problem"] for item in own)
     problems = {(item["name"], item["distribution"]): item["problem"] for item in listed}
     assert "absent_module" in problems["broken", "first 1.0"]
     assert "second 1.0 has this name too" in problems["same", "first 1.0"]

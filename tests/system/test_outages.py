@@ -2,7 +2,9 @@
 
 import shlex
 import signal
+import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import hookbus
 from hookbus.testing import RecordingSink
 from hookbus_torch import TorchLoop
 from support import processes, trackers
-from support.sinks import delivered_steps
+from support.sinks import delivered_steps, file_sink
 
 
 def on_server(url, name):
@@ -20,15 +22,46 @@ def on_server(url, name):
     return found
 
 
+@contextmanager
+def never_waiting():
+    """Fail if this thread sleeps, waits for another thread or process, or uses a socket."""
+    waits = []
+
+    def note(frame, event, function):
+        name = function.__qualname__ if event == "c_call" else frame.f_code.co_qualname
+        if event in ("call", "c_call") and name.startswith(WAITING):
+            waits.append(name)
+
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    assert waits == []
+
+
+WAITING = ("sleep", "socket.", "select", "Condition.wait", "Thread.join", "Popen.wait", "Future.")
+
+
+def test_the_check_for_waiting_sees_a_flush():
+    with hookbus.Bus([file_sink(pause=0.2)]) as bus:
+        bus.log({"x": 1})
+        with pytest.raises(AssertionError), never_waiting():
+            bus.log({"x": 2})
+            bus.flush()
+
+
 @pytest.mark.parametrize("mode", ["down", "frozen", "slow"])
 def test_no_step_waits_and_the_courier_catches_up(mode, relay, mlflow_url, caplog):
     relay.mode, other = mode, RecordingSink()
     sinks = [hookbus.sink("mlflow", tracking_uri=relay.url), other]
     with hookbus.Bus(sinks, name=mode, close_timeout=120) as bus:
+        bus.log({})  # Starting a courier's thread waits for that thread.
         for flap in range(3):  # At open, then twice in mid-run.
             relay.mode = mode
-            for step in range(flap * 50, flap * 50 + 50):
-                bus.log({"x": step}, step)
+            with never_waiting():
+                for step in range(flap * 50, flap * 50 + 50):
+                    bus.log({"x": step}, step)
             processes.wait_for(lambda last=step: other.scalars.get("x", [0])[-1] == (last, last))
             if mode == "down":
                 processes.wait_for(lambda: "mlflow failed" in caplog.text)

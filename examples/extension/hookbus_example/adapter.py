@@ -3,6 +3,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import hookbus
+from hookbus.adapterkit import guarded, guarded_around
 from hookbus.patching import patch
 from hookbus_example.coach import Coach
 
@@ -27,24 +28,30 @@ class CoachAdapter(hookbus.Adapter):
         cleanup.callback(self.trainer.listeners.remove, self.relay)
         patch(cleanup, self.trainer, "fit", self.around_fit)
 
+    @guarded_around
     def around_fit(self, fit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self.events.ending_fit():
             self.events.fit_start()
             fit(*args, **kwargs)
 
+    @guarded
     def relay(self, event: str, value: Any) -> None:
+        events = self.events
         if event == "epoch":
-            self.events.epoch_start(value)
+            events.epoch_end()
+            if not events.stops_before("epoch"):
+                events.epoch_start(value)
+            self.trainer.halt = events.stops_before("batch")
         elif event == "batch":
-            self.events.batch_start(value)
+            events.batch_start(value)
         elif event == "loss":
-            self.events.record(value)
-            self.events.batch_end()
-            self.trainer.halt = self.stopping
+            events.record(value)
+            events.batch_end()
+            self.trainer.halt = not self.evaluating and events.stops_before("evaluation")
         elif event == "checking":
-            self.events.evaluation_start("val")
+            events.evaluation_start("val")
         elif event == "checked":
-            self.events.evaluation_end(complete=True)
+            events.evaluation_end(complete=True)
 
     def run_quietly(self, feed: Any, undo: Any, /, loader: Any) -> None:
         undo.keep(self.model, *self.optimizers)

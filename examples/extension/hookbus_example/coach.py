@@ -20,6 +20,8 @@ class Coach:
         self.halt = False
         for epoch in range(epochs):
             self.tell("epoch", epoch)
+            if self.halt:
+                return
             self.model.train()
             for count, (x, y) in enumerate(loader, 1):
                 self.tell("batch", (x, y))

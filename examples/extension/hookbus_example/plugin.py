@@ -18,3 +18,9 @@ class BestLoss:
     def update(self, values: dict[str, Any], step: int) -> dict[str, float]:
         self.best = min(self.best, float(values["loss"]))
         return {"train/best_loss": self.best}
+
+    def state_dict(self) -> dict[str, float]:
+        return {"best": self.best}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.best = state["best"]

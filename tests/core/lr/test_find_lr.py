@@ -258,9 +258,23 @@ def test_a_negative_loss_an_iterable_dataset_and_output_transform(tmp_path):
     assert 1 / 3 < find(rig, budget=100).suggestion / reference.suggestion < 3
 
 
-def test_past_the_cache_limit_trials_get_fresh_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "CACHE_BYTES", 1)
-    assert find(rigs.ignite_rig(Task(noisy=False), tmp_path), budget=100).suggestion > 0
+@pytest.mark.parametrize("room", [False, True])
+def test_trials_share_batches_and_past_the_cache_limit_get_fresh_ones(room, tmp_path, monkeypatch):
+    class Counting:
+        fetched = 0
+
+        def __iter__(self):
+            for batch in task.train_loader:
+                type(self).fetched += 1  # On the class, which the search does not restore.
+                yield batch
+
+    if not room:
+        monkeypatch.setattr(feed, "CACHE_BYTES", 1)
+    rig = rigs.ignite_rig(task := Task(noisy=False), tmp_path)
+    rig.fit_args = (Counting(),)
+    updates = len(find(rig, budget=100).history["lr"])
+    # The first batch is always kept, and each trial starts with it.
+    assert Counting.fetched < updates / 2 if room else Counting.fetched > updates * 0.7
 
 
 def test_persistent_workers_still_live_where_the_private_copy_expects():

@@ -1,6 +1,7 @@
 import importlib
 import threading
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -58,20 +59,26 @@ def test_the_best_model_is_logged_and_the_live_one_is_left_alone(framework, tmp_
 
 def test_mlflow_models_predict_the_same_in_a_fresh_process(tmp_path):
     learn, task = rigs.tabular_learner(tmp_path), Task()
-    rig = rigs.lightning_rig(task, tmp_path)
-    rig.fit_args[0].task = type(
-        "Recipe",
-        (),
-        {
-            "loss": staticmethod(torch.nn.functional.cross_entropy),
-            "make_optimizer": staticmethod(torch.optim.SGD),
-        },
-    )()
+
+    class Module(lightning.LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
     plugin = LogModel(registered_name="shared")
     with hookbus.Bus([trackers.sink("mlflow", tmp_path)], [plugin], strict=True) as bus:
         bus.wrap(learn).fit(1)
         optimizer = learn.opt
-        bus.wrap(rig.trainer).fit(*rig.fit_args)
+        bus.wrap(rigs.lightning_trainer(task, tmp_path)).fit(Module(task.model), task.train_loader)
     assert learn.opt is optimizer and len(learn.dls.train_ds)
     frame, inputs = rigs.tabular_frame().drop(columns="y"), task.val_loader.dataset[:][0]
     expected = learn.get_preds(dl=learn.dls.test_dl(frame))[0], task.model.eval()(inputs).detach()
@@ -167,6 +174,6 @@ def test_a_best_checkpoint_that_is_gone_gives_the_final_model_and_says_so(tmp_pa
             loop.checkpoints().best.unlink()
 
     rig = with_checkpointer("lightning", Task(noisy=False), tmp_path)
-    bus = train(rig, Tidy(), LogModel(), strict=False)
+    bus = train(rig, LogModel(), Tidy(), strict=False)
     assert media(bus, "model")[0].aliases == ("latest",)
     assert ["the final model is logged" in fault for fault in faults(bus)] == [True]

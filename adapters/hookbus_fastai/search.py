@@ -1,13 +1,16 @@
-"""Sets a learner up to train with only the callbacks that shape its updates."""
+"""Searches for a rate with only the callbacks that shape a learner's updates."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from fastai.callback.core import Callback, CancelValidException
 from fastcore.foundation import L
 
-from hookbus._text.messages import logger
+from hookbus.adapterkit import Adapter, RateSearch
 from hookbus.loop import MakeFeed
-from hookbus.torchkit._snapshot import Snapshot
+from hookbus.torchkit import Snapshot
 
 # By name, because importing them all would load most of fastai.
 _SHAPING = frozenset(
@@ -34,7 +37,26 @@ class _Feeder(Callback):
         raise CancelValidException
 
 
-def prepare(learn: Any, feed: MakeFeed, undo: Snapshot, extra: Any) -> None:
+class LearnerSearch(RateSearch):
+    def run(
+        self, feed: MakeFeed, undo: Snapshot, /, *, wd: float | None = None, cbs: Any = None
+    ) -> None:
+        _prepare(self.loop.trainer, feed, undo, cbs)
+        with self.listening():
+            self.loop.trainer.fit(1, wd=wd)
+
+    def peak_rates(self, running: Adapter) -> list[float]:
+        return [float(group["lr"]) for group in running.trainer.opt.hypers]
+
+    def apply_rates(self, rates: Sequence[float], searched: Sequence[float]) -> None:
+        learn = self.loop.trainer
+        if learn.opt is None:
+            learn.create_opt()  # It can overwrite `learn.lr`, so it goes first.
+        learn.lr = rates[0] if len(set(rates)) == 1 else np.array(rates)
+        self.loop.set_rates(rates)
+
+
+def _prepare(learn: Any, feed: MakeFeed, undo: Snapshot, extra: Any) -> None:
     extra = [callback() if isinstance(callback, type) else callback for callback in L(extra)]
     kept = [callback for callback in learn.cbs if callback in extra or _shapes_updates(callback)]
     undo.keep(learn.model, learn.opt, learn.dls)
@@ -50,7 +72,7 @@ def prepare(learn: Any, feed: MakeFeed, undo: Snapshot, extra: Any) -> None:
             and callback not in kept
             and any(hasattr(type(callback), e) for e in _SHAPING_EVENTS)
         ):
-            logger.warning(
+            logging.getLogger("hookbus").warning(
                 f"find_lr runs without {type(callback).__name__}. If it changes the batch, the "
                 "loss or the gradients, pass it in cbs=."
             )
