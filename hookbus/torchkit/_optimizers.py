@@ -88,19 +88,26 @@ def find_schedulers(optimizers: Sequence[Any]) -> list[Any]:
 def any_schedulers(optimizers: Sequence[Any]) -> list[Any]:
     """Return the schedulers of any library. An optimizer has no link to them, so all are tried."""
     inner = {id(leaf) for optimizer in optimizers for leaf in inner_optimizers(optimizer)}
-    objects = gc.get_objects()
-    classes = {
-        cls
-        for cls in set(map(type, objects))
-        if any(base.__name__.endswith(("Scheduler", "Schedule")) for base in cls.__mro__)
-        and hasattr(cls, "step")
-    }
-    candidates = [each for each in objects if type(each) in classes]
+    bases = [cls for cls in _families([object]) if cls.__name__.endswith(("Scheduler", "Schedule"))]
+    classes = {cls for cls in _families(bases) if hasattr(cls, "step")}
+    # An object refers to its class, and this scan is faster than one in Python.
+    candidates = [each for each in gc.get_referrers(*classes) if type(each) in classes]
     return [
         each
         for each in candidates
         if inner.intersection(map(id, inner_optimizers(getattr(each, "optimizer", None))))
     ]
+
+
+def _families(bases: Iterable[type]) -> Iterable[type]:
+    """Return these classes and all that derive from them."""
+    found: dict[int, type] = {}
+    pending = list(bases)
+    while pending:
+        if id(cls := pending.pop()) not in found:
+            found[id(cls)] = cls
+            pending += type.__subclasses__(cls)
+    return found.values()
 
 
 def describe_schedulers(schedulers: Iterable[Any]) -> dict[str, Collection[str]]:
