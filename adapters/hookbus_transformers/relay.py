@@ -30,6 +30,7 @@ class TrainerRelay(Relay, TrainerCallback):
         self._resumed_from: Any = None
         self._latest_entry: Any = None
         self._settings_are_due = True
+        self._changed_arguments = ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainerCallback, ()  # A copy logs nothing.
@@ -39,7 +40,7 @@ class TrainerRelay(Relay, TrainerCallback):
         self.saved_step = None
         self._resumed_from = args[0] if args else kwargs.get("resume_from_checkpoint")
         self._epoch_is_over = False
-        with self.loop.events.ending_fit(), ExitStack() as cleanup:
+        with self.loop.events.ending_fit(), self._changed_arguments, ExitStack() as cleanup:
             trainer_log = logging.getLogger("transformers.trainer")
             trainer_log.addFilter(self._is_true)
             cleanup.callback(trainer_log.removeFilter, self._is_true)
@@ -78,6 +79,9 @@ class TrainerRelay(Relay, TrainerCallback):
         events.fit_start(state.global_step, state.global_step, self._saved_state())
         if not self.loop.trainer.args.auto_find_batch_size:
             self._log_settings(args)
+        if args.eval_on_start and self._stop_before("evaluation"):
+            args.eval_on_start = False  # This evaluation does not look at the control flags.
+            self._changed_arguments.callback(setattr, args, "eval_on_start", True)
 
     @guarded
     def _saved_state(self) -> Mapping[str, Any] | None:
@@ -96,6 +100,7 @@ class TrainerRelay(Relay, TrainerCallback):
 
     @guarded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._changed_arguments.close()
         self._epoch_is_over = False
         if not self._stop_before("epoch"):
             self.loop.events.epoch_start(math.floor((state.epoch or 0) + 1e-9))

@@ -94,6 +94,12 @@ def test_lightning_stops_in_spite_of_min_epochs_and_its_own_monitors(step, check
     assert (bus.step, len(list(tmp_path.rglob("*.ckpt")))) == (step, checkpoints)
 
 
+def test_a_stop_comes_before_the_evaluation_that_opens_a_trainers_fit(tmp_path):
+    rig, spy = transformers_rig(Task(), tmp_path, eval_on_start=True), RecordingPlugin()
+    train(rig, stopping_in("fit_start"), spy)
+    assert (count(spy, "evaluation_start"), rig.trainer.args.eval_on_start) == (0, True)
+
+
 @pytest.mark.parametrize("framework", ["lightning", "ignite", "transformers"])
 @pytest.mark.parametrize(("hook", "evaluations"), [("step_end", []), ("evaluation_end", [4])])
 def test_a_stop_around_an_evaluation_in_mid_epoch(framework, hook, evaluations, tmp_path):
