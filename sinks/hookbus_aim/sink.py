@@ -18,7 +18,8 @@ _NEWEST_PYTHON = (3, 12)
 class AimSink:
     """
     Args:
-        repo: A folder or an `aim://` address. The default is the working directory.
+        repo: A folder or an `aim://` address. The default is the nearest repository at or above
+            the working directory, or else a new one there.
         experiment: The default is the bus's project.
         artifacts_uri: Where files go. The default is `aim-artifacts` in the repo's folder.
     """
@@ -37,12 +38,15 @@ class AimSink:
             )
         require("aim", extra="aim")
         expect_text(repo=repo, experiment=experiment, artifacts_uri=artifacts_uri)
-        self._repo, self._experiment, self._artifacts_uri = repo or ".", experiment, artifacts_uri
+        self._repo, self._searches = repo or ".", not repo
+        self._experiment, self._artifacts_uri = experiment, artifacts_uri
         self._run: Any = None
 
     @hookimpl
     def sink_locate(self) -> Destination:
-        if "://" not in self._repo:
+        if self._searches:
+            self._repo = str(_nearest_repository(Path.cwd()))
+        elif "://" not in self._repo:
             self._repo = os.path.abspath(os.path.expanduser(self._repo)).removesuffix("/.aim")
         return Destination({"repo": self._repo})
 
@@ -93,3 +97,8 @@ class AimSink:
         if not repo.is_remote_repo:
             # Until a run is indexed, Aim's own reader does not list it.
             RepoIndexManager.get_index_manager(repo).index(run_hash)
+
+
+def _nearest_repository(start: Path) -> Path:
+    """Search as Aim does, which the trainer would need most of a second to import."""
+    return next((each for each in (start, *start.parents) if os.path.isdir(each / ".aim")), start)

@@ -1,4 +1,8 @@
+import pytest
+
+import hookbus
 from hookbus.records import Scalars
+from support import trackers
 
 
 def test_a_point_that_a_crash_tore_is_mended_by_its_replay(tmp_path):
@@ -19,3 +23,18 @@ def test_a_point_that_a_crash_tore_is_mended_by_its_replay(tmp_path):
     steps, (values, *_) = metric.data.items_list()
     run.close()
     assert sorted(zip(steps, values, strict=True)) == [(step, step) for step in range(1, 9)]
+
+
+@pytest.mark.parametrize("nearest", ["project", "project/experiments"])
+def test_the_default_repository_is_the_one_that_aim_finds(nearest, tmp_path, monkeypatch):
+    import aim
+
+    (deep := tmp_path / "project/experiments/monday").mkdir(parents=True)
+    for folder in {"project", nearest}:
+        aim.Repo(str(tmp_path / folder), init=True).close()
+    monkeypatch.chdir(deep)
+    assert aim.Repo.default_repo_path() == str(tmp_path / nearest)
+    with hookbus.Bus(["aim"], strict=True) as bus:
+        bus.log({"x": 0.5}, 1)
+    assert trackers.read_one("aim", tmp_path / nearest).scalars["x"] == [(1, 0.5)]
+    assert not (deep / ".aim").exists()
