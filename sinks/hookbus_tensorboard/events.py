@@ -13,9 +13,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hookbus import records, sinkkit
 from hookbus.sinkkit import sanitize_name, shorten
+from hookbus_tensorboard.folders import Folder
 
 _PREVIEW_ROWS = 200
 
@@ -24,10 +26,18 @@ def file_version(time: float) -> Any:
     return Event(wall_time=time, file_version="brain.Event:2")
 
 
+def encode(events: Sequence[Any]) -> bytes:
+    content = io.BytesIO()
+    writer = RecordWriter(content)
+    for event in events:
+        writer.write(event.SerializeToString())
+    return content.getvalue()
+
+
 class EventMaker(sinkkit.RecordWriter):
     """Gathers the events that the records of one write become."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.events: list[Any] = []
         self._folder = folder
 
@@ -70,17 +80,17 @@ class EventMaker(sinkkit.RecordWriter):
         self._add(record, _text("status", record.status))
 
     def table(self, record: records.Table) -> None:
-        stored = sinkkit.store_files(record, self._folder / "tables")
+        stored = self._folder.store(record, "tables")
         table = sinkkit.table_markdown(record, _PREVIEW_ROWS, _image_cell)
-        self._add(record, _text(record.name, f"{table}\n\n{_verbatim(str(stored))}"))
+        self._add(record, _text(record.name, f"{table}\n\n{_verbatim(stored)}"))
 
     def figure(self, record: records.Figure) -> None:
-        stored = sinkkit.store_files(record, self._folder / "figures")
-        self._add(record, _text(record.name, _verbatim(str(stored))))
+        stored = self._folder.store(record, "figures")
+        self._add(record, _text(record.name, _verbatim(stored)))
 
     def artifact(self, record: records.Artifact | records.Model) -> None:
-        stored = sinkkit.store_files(record, self._folder / "files")
-        about = json.dumps({**sinkkit.description(record), "path": str(stored)}, indent=1)
+        stored = self._folder.store(record, "files")
+        about = json.dumps({**sinkkit.description(record), "path": stored}, indent=1)
         self._add(record, _text(f"artifacts/{record.name}", _verbatim(about)))
 
     model = artifact

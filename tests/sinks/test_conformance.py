@@ -1,3 +1,4 @@
+import hookbus
 from hookbus.testing import SinkSuite, Stored
 from support import trackers
 
@@ -26,3 +27,8 @@ class TestAim(BuiltIn):
 
 class TestTensorBoard(BuiltIn):
     tracker = "tensorboard"
+
+
+class TestTensorBoardAtAUrl(TestTensorBoard):
+    def make_sink(self, folder):
+        return hookbus.sink("tensorboard", log_dir=f"file://{folder}/runs")

@@ -163,12 +163,12 @@ def read_tensorboard(folder, only):
     from tensorboard.plugins.hparams import metadata
 
     runs, unlimited = [], event_accumulator.STORE_EVERYTHING_SIZE_GUIDANCE
-    for file in sorted(folder.glob("runs/**/events.out.tfevents.*")):
+    for run in sorted({file.parent for file in folder.glob("runs/**/events.out.tfevents.*")}):
         events = event_accumulator.EventAccumulator(
-            str(file), unlimited, purge_orphaned_data=False
+            str(run), unlimited, purge_orphaned_data=False
         ).Reload()
-        found, tags = Found(file.parent.name.rpartition("-")[0], raw=events), events.Tags()
-        found.project = file.parent.parent.name
+        found, tags = Found(run.name.rpartition("-")[0], raw=events), events.Tags()
+        found.project = run.parent.name
         for name in filter(only, tags["scalars"]):
             found.scalars[name] = [(point.step, point.value) for point in events.Scalars(name)]
             found.times[name] = [point.wall_time for point in events.Scalars(name)]
@@ -190,7 +190,7 @@ def read_tensorboard(folder, only):
         found.params = {k: v for text in texts("params") for k, v in json.loads(text).items()}
         found.tags = {tag for text in texts("tags") for tag in json.loads(text)}
         found.status = (texts("outcome") or ["running"])[-1]
-        found.files = [path for path in file.parent.glob("*/**/*") if path.is_file()]
+        found.files = [path for path in run.glob("*/**/*") if path.is_file()]
         runs.append(found)
     return runs
 
