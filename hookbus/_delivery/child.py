@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from hookbus._delivery.courier import Courier, StallClock
+from hookbus._delivery.crashes import keeping_crash
 from hookbus._discovery import entry_points as discovery
 from hookbus._journal.cursors import CursorStore
 from hookbus._journal.liveness import is_live
@@ -20,14 +21,18 @@ def main() -> None:
         os.nice(10)
     orders = json.loads(sys.stdin.buffer.readline())
     store = CursorStore(Path(orders["run"]), orders["key"])
-    sink = discovery.build("sink", orders["sink"], orders["options"])
     credentials = secrets_in(orders["options"].items())
-    courier = Courier(store, sink, isolated=True, credentials=credentials)
+    with keeping_crash(store, credentials):
+        sink = discovery.build("sink", orders["sink"], orders["options"])
+        courier = Courier(store, sink, isolated=True, credentials=credentials)
+        _serve(courier, store.run, orders["patience"])
+
+
+def _serve(courier: Courier, run: Path, patience: float) -> None:
     # A scheduler sends SIGTERM to every process of a job. The trainer's end is the cue to finish.
     signal.signal(signal.SIGTERM, lambda *_: courier.wake())
     threading.Thread(target=_relay_wakes, args=(courier,), daemon=True).start()
-    watchdog = (courier, store.run, orders["patience"])
-    threading.Thread(target=_exit_when_stuck, args=watchdog, daemon=True).start()
+    threading.Thread(target=_exit_when_stuck, args=(courier, run, patience), daemon=True).start()
     courier.run()
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import filelock
 
 from hookbus import records
+from hookbus._delivery.crashes import describe, keeping_crash
 from hookbus._delivery.selection import Selector
 from hookbus._discovery.registration import sink_manager
 from hookbus._journal import lines as journal
@@ -67,7 +68,7 @@ class Courier:
 
     def run(self) -> None:
         lock = filelock.FileLock(self._store.lock_path, timeout=_POLL_SECONDS)
-        with suppress(_Stopped):
+        with keeping_crash(self._store, self._credentials), suppress(_Stopped):
             while not lock.is_locked:
                 self._check_stop()
                 with suppress(filelock.Timeout):
@@ -201,7 +202,7 @@ class Courier:
                 self._write(batch[: len(batch) // 2])
                 self._write(batch[len(batch) // 2 :])
                 return
-            reason = self._describe(error)
+            reason = describe(error, self._credentials)
             self.progress.rejected += 1
             self.progress.first_rejection = self.progress.first_rejection or reason
             with suppress(OSError):
@@ -229,16 +230,13 @@ class Courier:
 
     def _note_failure(self, outcome: Any) -> None:
         progress = self.progress
-        progress.error, progress.allowance = self._describe(outcome.exception()), 0.0
+        progress.error, progress.allowance = describe(outcome.exception(), self._credentials), 0.0
         progress.first_error = progress.first_error or progress.error
         self._save()
 
     def _back_off(self, seconds: float) -> None:
         self._woken.wait(seconds)
         self._woken.clear()
-
-    def _describe(self, error: BaseException) -> str:
-        return mask(f"{type(error).__name__}: {error}", self._credentials)[:1000]
 
     def _allow(self, size: int) -> None:
         if size > _SLOWEST_UPLOAD:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,6 +72,7 @@ class Route:
         if self._is_named:
             self.name = chosen.name
             self.sink = discovery.build("sink", self.name, self.options, also_known=OPTIONS)
+            _check_importable(self.name)
         else:
             self.name, self.sink = label(chosen.name), chosen.name
         self._hook = sink_manager(self.sink).hook
@@ -81,6 +83,19 @@ class Route:
         self.options.update(destination.options)
         self.in_process = self.in_process or destination.in_process
         return Address(self.name, masked(self.options), self._is_named, self._selection)
+
+
+def _check_importable(name: str) -> None:
+    """Refuse a `module:Class` that only this process has, as in a script or a notebook."""
+    module, colon, _ = name.partition(":")
+    top = module.partition(".")[0]
+    # Not importlib's own find_spec, which is content with what this process has loaded.
+    specs = (each.find_spec(top, None) for each in sys.meta_path if hasattr(each, "find_spec"))
+    if colon and (top == "__main__" or not any(specs)):
+        raise SetupError(
+            f"The sink {name!r} would run in a process of its own, which cannot import {top!r}. "
+            "Move it into a module on the Python path, or pass a live sink object."
+        )
 
 
 def store_for(run: Path, address: Address, copy: int = 0) -> CursorStore:

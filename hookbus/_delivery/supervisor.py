@@ -1,6 +1,7 @@
 """Starts a run's couriers, restarts those that die, and waits for them."""
 
 import shlex
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +27,9 @@ class Delivery:
     def __init__(self, store: CursorStore, route: Route, start: Callable[[], Worker]) -> None:
         self.store = store
         self.route = route
+        self.death: str | None = None
+        """Why the courier last died."""
+        self._seen_crash = store.crash()
         self.worker = start()
         self._start = start
         self._restarts = 0
@@ -38,11 +42,22 @@ class Delivery:
         if time.monotonic() < self._next_restart or self.worker.is_running():
             return
         if not self.store.is_complete():
-            self._report("died", f"The courier of {self.route.name} died, and is being restarted.")
+            self.death = self._cause_of_death()
+            cause = f" ({self.death})" if self.death else ""
+            message = f"The courier of {self.route.name} died{cause}, and is being restarted."
+            self._report("died", message)
             self.worker.stop()
             self.worker = self._start()
             self._restarts += 1
             self._next_restart = time.monotonic() + min(self._restarts, 30)
+
+    def _cause_of_death(self) -> str | None:
+        if (crash := self.store.crash()) and crash != self._seen_crash:
+            self._seen_crash = crash
+            return crash.error
+        if not (status := self.worker.exit_status()):
+            return None
+        return f"exit status {status}" if status > 0 else f"signal: {signal.strsignal(-status)}"
 
     def problem(self, progress: Progress) -> str | None:
         """Warn about each kind of problem once, and return the one in hand."""
@@ -169,7 +184,8 @@ class Supervisor:
         progress = delivery.store.progress()
         unsent = max(journal.size(self.run) - progress.cursor, 0)
         lacks = f"{unsent:,} bytes of the journal" if unsent else "the final status"
-        cause = f" ({progress.error})" if progress.error else ""
+        error = progress.error or (delivery.death and f"its courier died: {delivery.death}")
+        cause = f" ({error})" if error else ""
         return (
             f"{delivery.route.name} made no progress for {self._patience:g} s{cause}, "
             f"and lacks {lacks}."

@@ -16,6 +16,9 @@ from hookbus._journal.cursors import CursorStore
 class Worker(Protocol):
     def is_running(self) -> bool: ...
 
+    def exit_status(self) -> int | None:
+        """Return that of a process that has ended. Below 0, it is the signal that ended it."""
+
     def wake(self) -> None:
         """Have the courier look at the journal, or retry, now."""
 
@@ -32,6 +35,9 @@ class ThreadWorker:
 
     def is_running(self) -> bool:
         return self._thread.is_alive()
+
+    def exit_status(self) -> int | None:
+        return None
 
     def wake(self) -> None:
         self._courier.wake()
@@ -71,7 +77,10 @@ class ProcessWorker:
             os.set_blocking(self._stdin.fileno(), False)
 
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return self.exit_status() is None
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
 
     def wake(self) -> None:
         with suppress(OSError, ValueError):

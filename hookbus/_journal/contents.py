@@ -87,6 +87,8 @@ def assemble(folder: Path, lines: Iterable[records.Record | journal.Damage]) -> 
         sink, progress = store.address().sink, store.progress()
         if progress.first_error:
             run.faults.append(f"the sink {sink}: {progress.first_error}")
+        if crash := store.crash():
+            run.faults.append(f"the courier of {sink} crashed: {crash.error}")
         if progress.rejected:
             run.faults.append(
                 f"the sink {sink} rejected {progress.rejected} records: {progress.first_rejection}"

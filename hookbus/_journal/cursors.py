@@ -68,6 +68,14 @@ class Progress(msgspec.Struct):
     """Extra seconds that the call in hand may take, for its size."""
 
 
+class Crash(msgspec.Struct):
+    """Says what last ended a courier. Credentials are masked."""
+
+    error: str
+    traceback: str
+    time: float
+
+
 class CursorStore:
     def __init__(self, run: Path, key: str) -> None:
         self.run = run
@@ -93,6 +101,12 @@ class CursorStore:
         entry = {"id": record.id, "kind": record.kind, "step": record.step, "reason": reason}
         with self.rejected_path.open("ab") as file:
             file.write(msgspec.json.encode(entry) + b"\n")
+
+    def crash(self) -> Crash | None:
+        return self._load("crash.json", Crash)
+
+    def save_crash(self, crash: Crash) -> None:
+        self._save("crash.json", crash)
 
     def is_complete(self) -> bool:
         progress = self.progress()

@@ -3,7 +3,9 @@
 import errno
 import json
 import os
+import sys
 import threading
+import types
 from pathlib import Path
 
 import psutil
@@ -100,7 +102,7 @@ def test_close_waits_as_long_as_delivery_advances_and_shows_a_bar(capsys):
     assert status == "finished" and int(niceness) > os.nice(0)
 
 
-def test_a_dead_courier_is_restarted_and_none_lingers():
+def test_a_dead_courier_is_restarted_and_none_lingers(caplog):
     with Bus([file_sink()]) as bus:
         log_steps(bus, 1, 10)
         assert bus.flush()
@@ -110,6 +112,42 @@ def test_a_dead_courier_is_restarted_and_none_lingers():
         processes.wait_for(lambda: len(delivered_steps()) == 20)
     assert delivered_steps() == list(range(1, 21))
     assert processes.couriers_of(os.getpid()) == []
+    assert "died (signal: Killed)" in caplog.text
+
+
+def test_a_courier_that_crashes_leaves_its_masked_error_and_the_warnings_quote_it(caplog):
+    options = {"path": "points.jsonl", "pid": os.getpid(), "password": "made-up-password"}
+    with Bus([hookbus.sink("support.sinks:TrainerOnlySink", **options)], close_timeout=1) as bus:
+        log_steps(bus, 1, 2)
+        processes.wait_for(lambda: "died (RuntimeError: no licence for ***)" in caplog.text)
+    assert bus.close() is False
+    assert "no progress for 1 s (its courier died: RuntimeError: no licence" in caplog.text
+    (fault,) = hookbus.read_run(bus.path).faults
+    assert fault.endswith("crashed: RuntimeError: no licence for ***")
+    (crash,) = bus.path.glob("sinks/*/crash.json")
+    assert "sinks.py" in crash.read_text() and "made-up-password" not in crash.read_text()
+
+
+def test_a_threads_courier_that_crashes_is_reported_and_restarted(caplog):
+    failures = [GeneratorExit("planted")]
+
+    class Crashing(RecordingSink):
+        @hookimpl(specname="sink_write", tryfirst=True)
+        def fail(self):
+            if failures:
+                raise failures.pop()
+
+    with Bus([sink := Crashing()]) as bus:
+        log_steps(bus, 1, 3)
+    assert len(sink.scalars["x"]) == 3
+    assert "died (GeneratorExit: planted)" in caplog.text
+
+
+@pytest.mark.parametrize("module", ["__main__", "made_in_memory"])
+def test_a_sink_that_another_process_cannot_import_is_refused_at_set_up(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(Mine=RecordingSink))
+    with pytest.raises(hookbus.SetupError, match=f"cannot import '{module}'.* live sink object"):
+        Bus([f"{module}:Mine"])
 
 
 def test_a_sinks_credential_reaches_no_file_argument_or_message(caplog):

@@ -34,6 +34,15 @@ class FileSink:
         self.path.with_suffix(".status").write_text(f"{status} {os.nice(0)}")
 
 
+class TrainerOnlySink(FileSink):
+    """Can be built only in the process that it is told of."""
+
+    def __init__(self, path, pid, password):
+        if os.getpid() != pid:
+            raise RuntimeError(f"no licence for {password}")
+        super().__init__(path)
+
+
 def file_sink(path="points.jsonl", **options):
     return hookbus.sink("support.sinks:FileSink", path=str(Path(path).resolve()), **options)
 
